@@ -1,0 +1,3 @@
+//! Brokerless messaging over RDMA queue pairs and shared memory.
+
+#![forbid(unsafe_code)]

@@ -1,0 +1,69 @@
+//! The CQ of any device, so that no type above this one has a device parameter.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::{Completion, CompletionQueue, PostError, QpHandle, RecvRequest, Result};
+use super::{SendRequest, SrqHandle};
+
+/// The CQ of any device. Each call costs one well-predicted branch.
+pub struct Cq(pub(crate) AnyCq);
+
+pub(crate) enum AnyCq {
+    Verbs(Box<dyn CompletionQueue>),
+    Shm(Box<dyn CompletionQueue>),
+}
+
+macro_rules! dispatch {
+    ($any:expr, $cq:ident => $call:expr) => {
+        match $any {
+            AnyCq::Verbs($cq) => $call,
+            AnyCq::Shm($cq) => $call,
+        }
+    };
+}
+
+impl CompletionQueue for Cq {
+    #[inline]
+    unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
+        // SAFETY: the caller's promise is the one that the device needs.
+        unsafe { dispatch!(&mut self.0, cq => cq.post_send(qp, list)) }
+    }
+
+    #[inline]
+    unsafe fn post_recv(&mut self, qp: QpHandle, list: &[RecvRequest]) -> Result<(), PostError> {
+        // SAFETY: the caller's promise is the one that the device needs.
+        unsafe { dispatch!(&mut self.0, cq => cq.post_recv(qp, list)) }
+    }
+
+    #[inline]
+    unsafe fn post_srq_recv(
+        &mut self,
+        srq: SrqHandle,
+        list: &[RecvRequest],
+    ) -> Result<(), PostError> {
+        // SAFETY: the caller's promise is the one that the device needs.
+        unsafe { dispatch!(&mut self.0, cq => cq.post_srq_recv(srq, list)) }
+    }
+
+    #[inline]
+    fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
+        dispatch!(&mut self.0, cq => cq.poll(out))
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        dispatch!(&mut self.0, cq => cq.arm())
+    }
+
+    fn prepare_sleep(&mut self) -> Option<Duration> {
+        dispatch!(&mut self.0, cq => cq.prepare_sleep())
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        dispatch!(&self.0, cq => cq.descriptor())
+    }
+
+    fn take_notifications(&mut self) -> Result<()> {
+        dispatch!(&mut self.0, cq => cq.take_notifications())
+    }
+}
