@@ -4,3 +4,4 @@
 
 pub mod device;
 mod mapping;
+pub mod verbs;
