@@ -10,7 +10,7 @@ use super::{SendRequest, SrqHandle};
 pub struct Cq(pub(crate) AnyCq);
 
 pub(crate) enum AnyCq {
-    Verbs(Box<dyn CompletionQueue>),
+    Verbs(crate::verbs::VerbsCq),
     Shm(Box<dyn CompletionQueue>),
 }
 

@@ -22,6 +22,7 @@ use std::time::Duration;
 pub use address::{Address, Gid, Lid, LinkLayer, LocalPort, Mtu, Path};
 pub use address::{Psn, QKey, QpNumber, SrqNumber};
 pub use attributes::{AckTimeout, QpAttributes, QpState, QpType, Retries, RnrTimer};
+pub(crate) use cq::AnyCq;
 pub use cq::Cq;
 pub use error::{DeviceError, PostError, Result};
 pub use event::{AsyncEvent, EventContext, EventKind};

@@ -1,0 +1,191 @@
+//! One port of an open device: its state, its addresses, and routes from it.
+
+use std::fs;
+use std::net::IpAddr;
+
+use parking_lot::Mutex;
+
+use super::abi::*;
+use super::context::Adapter;
+use super::gid::{self, Entry};
+use super::owned::Outcome;
+use crate::device::{Address, DeviceError, Gid, Lid, LinkLayer, LocalPort, Mtu, Path, Result};
+
+/// Enough for any routed fabric.
+const HOP_LIMIT: u8 = 64;
+
+const MTUS: [(u32, Mtu); 5] = [
+    (IBV_MTU_256, Mtu::B256),
+    (IBV_MTU_512, Mtu::B512),
+    (IBV_MTU_1024, Mtu::B1024),
+    (IBV_MTU_2048, Mtu::B2048),
+    (IBV_MTU_4096, Mtu::B4096),
+];
+
+pub(super) fn mtu_code(mtu: Mtu) -> u32 {
+    MTUS[mtu as usize].0
+}
+
+#[derive(Debug)]
+pub(super) struct Port {
+    pub number: u8,
+    wanted_gid_index: Option<u8>,
+    /// The table as last read. Reading takes a system call per slot, too slow for each connection.
+    gids: Mutex<Vec<Entry>>,
+}
+
+impl Port {
+    pub fn new(number: u8, wanted_gid_index: Option<u8>) -> Self {
+        Self { number, wanted_gid_index, gids: Mutex::default() }
+    }
+
+    /// The port as it is now, which must be active.
+    pub fn describe(&self, adapter: &Adapter, near: Option<IpAddr>) -> Result<LocalPort> {
+        let action = || format!("use port {} of {}", self.number, adapter.name);
+        let mut attr = ibv_port_attr::default();
+        // SAFETY: the context is open, and `attr` is as long as what this export fills.
+        unsafe { (adapter.verbs.ibv_query_port)(adapter.as_ptr(), self.number, &mut attr) }
+            .into_result()
+            .map_err(|error| DeviceError::os(action(), error))?;
+        if let Some(cause) = inactivity(attr.state) {
+            return Err(DeviceError::new(libc::ENETDOWN, action(), cause));
+        }
+        let (_, mtu) =
+            MTUS.into_iter().find(|&(code, _)| code == attr.active_mtu).ok_or_else(|| {
+                DeviceError::unsupported(
+                    action(),
+                    format!("MTU code {} is unknown", attr.active_mtu),
+                )
+            })?;
+        let (link_layer, lid) = match attr.link_layer {
+            IBV_LINK_LAYER_ETHERNET => (LinkLayer::Ethernet, Lid(0)),
+            _ => (LinkLayer::InfiniBand, Lid(attr.lid)),
+        };
+        let entry = self
+            .choose_gid(adapter, attr.gid_tbl_len, link_layer, near)
+            .map_err(|cause| DeviceError::new(libc::EADDRNOTAVAIL, action(), cause))?;
+        Ok(LocalPort {
+            address: Address { link_layer, lid, gid: entry.gid },
+            gid_index: entry.index,
+            mtu,
+            requires_grh: attr.flags & IBV_QPF_GRH_REQUIRED != 0,
+        })
+    }
+
+    /// Makes the next choice of GID read the table again.
+    pub fn forget_gids(&self) {
+        self.gids.lock().clear();
+    }
+
+    fn choose_gid(
+        &self,
+        adapter: &Adapter,
+        slots: i32,
+        link_layer: LinkLayer,
+        near: Option<IpAddr>,
+    ) -> Result<Entry, String> {
+        let mut table = self.gids.lock();
+        if let Ok(entry) = gid::choose(&table, link_layer, near, self.wanted_gid_index)
+            && self.gid_at(adapter, entry.index) == Some(entry.gid)
+        {
+            return Ok(entry);
+        }
+        // A route names its source by one byte, so later slots are of no use.
+        *table = (0..=u8::MAX)
+            .take_while(|&index| i32::from(index) < slots)
+            .filter_map(|index| {
+                let gid = self.gid_at(adapter, index)?;
+                let roce_v1 = link_layer == LinkLayer::Ethernet && self.is_v1(adapter, index);
+                Some(Entry { index, gid, roce_v1 })
+            })
+            .collect();
+        gid::choose(&table, link_layer, near, self.wanted_gid_index)
+    }
+
+    fn gid_at(&self, adapter: &Adapter, index: u8) -> Option<Gid> {
+        let mut gid = ibv_gid::default();
+        // SAFETY: the context is open, and the library checks the index.
+        let status = unsafe {
+            (adapter.verbs.ibv_query_gid)(adapter.as_ptr(), self.number, index.into(), &mut gid)
+        };
+        // An empty slot reads as zeroes, on InfiniBand behind the subnet's prefix.
+        (status == 0 && gid.raw[8..] != [0; 8]).then_some(Gid(gid.raw))
+    }
+
+    /// Asks sysfs, since only recent releases of libibverbs can tell a GID's type.
+    fn is_v1(&self, adapter: &Adapter, index: u8) -> bool {
+        let file = format!("ports/{}/gid_attrs/types/{index}", self.number);
+        let file = adapter.sysfs.join(file);
+        fs::read_to_string(file).is_ok_and(|name| name.trim_end().ends_with("v1"))
+    }
+
+    /// `path` as a QP or an address handle takes it.
+    pub fn route(&self, path: &Path) -> ibv_ah_attr {
+        let grh = path.gid.map(|gid| ibv_global_route {
+            dgid: ibv_gid { raw: gid.0 },
+            sgid_index: path.source_gid_index,
+            hop_limit: HOP_LIMIT,
+            ..Default::default()
+        });
+        ibv_ah_attr {
+            grh: grh.unwrap_or_default(),
+            is_global: grh.is_some().into(),
+            dlid: path.lid.0,
+            sl: path.service_level,
+            port_num: self.number,
+            ..Default::default()
+        }
+    }
+}
+
+/// Why a port in this state carries no traffic, and the remedy.
+fn inactivity(state: u32) -> Option<&'static str> {
+    match state {
+        IBV_PORT_ACTIVE => None,
+        IBV_PORT_INIT | IBV_PORT_ARMED => {
+            Some("no subnet manager has configured the port; start one, such as opensm")
+        }
+        _ => Some("the port is down; check its cable and bring its network interface up"),
+    }
+}
+
+/// Explains the failure of a call that had to resolve `path`.
+pub(super) fn route_error(action: &str, path: &Path, error: std::io::Error) -> DeviceError {
+    let index = path.source_gid_index;
+    let action = match path.gid {
+        Some(gid) => format!("{action} from GID index {index} to GID {gid}"),
+        None => format!("{action} to LID {}", path.lid.0),
+    };
+    match error.raw_os_error() {
+        Some(errno @ (libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH)) => {
+            let cause = "that address does not answer; check that both GIDs are on one network";
+            DeviceError::new(errno, action, cause)
+        }
+        Some(errno @ libc::ENODATA) => {
+            DeviceError::new(errno, action, "that index is now empty; connect again")
+        }
+        _ => DeviceError::os(action, error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_route_is_global_exactly_when_its_path_has_a_gid() {
+        let port = Port::new(2, None);
+        let path = Path { source_gid_index: 3, lid: Lid(9), gid: None, service_level: 1 };
+        let local = port.route(&path);
+        assert_eq!((local.is_global, local.dlid, local.sl, local.port_num), (0, 9, 1, 2));
+        let global = port.route(&Path { gid: Some(Gid([7; 16])), ..path });
+        assert_eq!((global.is_global, global.grh.sgid_index), (1, 3));
+        assert_eq!((global.grh.dgid.raw, global.grh.hop_limit), ([7; 16], 64));
+    }
+
+    #[test]
+    fn a_port_that_waits_for_a_subnet_manager_is_told_from_one_that_is_down() {
+        assert!(inactivity(IBV_PORT_INIT).unwrap().contains("subnet manager"));
+        assert!(inactivity(IBV_PORT_DOWN).unwrap().contains("cable"));
+    }
+}
