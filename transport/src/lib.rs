@@ -3,5 +3,13 @@
 //! This package is internal and has no stable interface: depend on `verbline` instead.
 
 pub mod device;
+mod mailbox;
 mod mapping;
+mod random;
+mod signal;
+pub mod soft;
 pub mod verbs;
+
+pub use mailbox::Mailbox;
+pub use random::fill_random;
+pub use signal::Signal;

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use super::{Completion, CompletionQueue, PostError, QpHandle, RecvRequest, Result};
 use super::{SendRequest, SrqHandle};
+use crate::soft::Engine;
+use crate::soft::shm::ShmLinks;
 
 /// The CQ of any device. Each call costs one well-predicted branch.
 pub struct Cq(pub(crate) AnyCq);
 
 pub(crate) enum AnyCq {
     Verbs(crate::verbs::VerbsCq),
-    Shm(Box<dyn CompletionQueue>),
+    Shm(Box<Engine<ShmLinks>>),
 }
 
 macro_rules! dispatch {
@@ -49,6 +51,11 @@ impl CompletionQueue for Cq {
     #[inline]
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
         dispatch!(&mut self.0, cq => cq.poll(out))
+    }
+
+    #[inline]
+    fn expedite(&mut self) {
+        dispatch!(&mut self.0, cq => cq.expedite());
     }
 
     fn arm(&mut self) -> Result<()> {

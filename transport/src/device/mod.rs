@@ -236,6 +236,10 @@ pub trait CompletionQueue: Send {
     /// was emptied.
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize>;
 
+    /// Has the next poll report every finished send. A device may otherwise put that off for
+    /// some polls, where looking costs latency.
+    fn expedite(&mut self) {}
+
     /// Asks for one notification of completions added from now on.
     fn arm(&mut self) -> Result<()>;
 

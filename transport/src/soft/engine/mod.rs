@@ -1,0 +1,202 @@
+//! One CQ of the software device, with every queue that completes on it.
+
+mod completions;
+mod queues;
+mod requester;
+mod responder;
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::completions::Completions;
+use self::queues::{Qp, Srq, Table};
+use self::responder::Receiver;
+use super::device::Home;
+use super::link::{Endpoint, Fabric, Links, Slot, Tag, Verdict};
+use super::shared::{Command, DeviceState, QpStatus};
+use crate::Mailbox;
+use crate::device::{Completion, CompletionQueue, CqSpec, DeviceError, PostError, QpAttributes};
+use crate::device::{QpHandle, QpNumber, QpState, RecvRequest, Result, SendRequest, SrqHandle};
+
+pub(crate) struct Engine<L> {
+    links: L,
+    queues: Queues,
+    /// QPs with sends that no link has taken yet.
+    stalled: Vec<Slot>,
+    verdicts: Vec<(Tag, Verdict)>,
+    settle_promptly: bool,
+    _home: Arc<dyn Any + Send + Sync>,
+}
+
+/// Everything that an arriving packet can touch.
+struct Queues {
+    device: Arc<DeviceState>,
+    endpoint: Endpoint,
+    commands: Arc<Mailbox<Command>>,
+    qps: Table<Qp>,
+    srqs: Table<Srq>,
+    /// A cache of the device's table, which is behind a lock.
+    xrc_recv_qps: Table<Arc<QpStatus>>,
+    completions: Completions,
+    /// QPs that an arriving packet broke, to be flushed once the link lets go.
+    broken: Vec<Slot>,
+}
+
+impl<L: Links> Engine<L> {
+    pub(super) fn new<F: Fabric>(links: L, home: &Arc<Home<F>>, spec: &CqSpec) -> Self {
+        let device = &home.context.state;
+        let queues = Queues {
+            device: Arc::clone(device),
+            endpoint: home.endpoint,
+            commands: Arc::clone(&home.commands),
+            qps: Table::default(),
+            srqs: Table::default(),
+            xrc_recv_qps: Table::default(),
+            completions: Completions::new(spec, Arc::clone(device)),
+            broken: Vec::new(),
+        };
+        Self {
+            links,
+            queues,
+            stalled: Vec::with_capacity(64),
+            verdicts: Vec::with_capacity(1024),
+            settle_promptly: false,
+            _home: Arc::clone(home) as _,
+        }
+    }
+
+    #[inline]
+    fn obey_commands(&mut self) {
+        if self.queues.commands.has_mail() {
+            self.carry_out_commands();
+        }
+    }
+
+    #[cold]
+    fn carry_out_commands(&mut self) {
+        // Sends that were delivered before a QP is failed must not be reported as flushed.
+        self.settle(true);
+        for command in self.queues.commands.take() {
+            match command {
+                Command::CreateQp(slot, new) => {
+                    let number = QpNumber::new(self.queues.endpoint.number(slot));
+                    self.queues.qps.insert(slot, Qp::new(number, new));
+                }
+                Command::ModifyQp(slot, attributes) => self.modify(slot, &attributes),
+                Command::DestroyQp(slot) => {
+                    self.forget_work(slot);
+                    self.queues.qps.remove(slot);
+                }
+                Command::CreateSrq { slot, depth, xrc, context } => {
+                    self.queues.srqs.insert(slot, Srq::new(depth, xrc, context));
+                }
+                Command::ArmSrqLimit(slot, limit) => {
+                    if let Some(srq) = self.queues.srqs.get_mut(slot) {
+                        srq.limit = limit;
+                    }
+                }
+                Command::DestroySrq(slot) => self.queues.srqs.remove(slot),
+            }
+        }
+    }
+
+    fn modify(&mut self, slot: Slot, attributes: &QpAttributes) {
+        match attributes.state {
+            QpState::Error => return self.fail(slot),
+            QpState::Reset => self.forget_work(slot),
+            _ => {}
+        }
+        if let Some(qp) = self.queues.qps.get_mut(slot) {
+            qp.apply(attributes);
+        }
+    }
+
+    /// Destroying or resetting a QP ends its requests without completions.
+    fn forget_work(&mut self, slot: Slot) {
+        self.links.withdraw(slot);
+        self.stalled.retain(|&stalled| stalled != slot);
+        self.queues.completions.disown(slot);
+    }
+}
+
+impl<L: Links> CompletionQueue for Engine<L> {
+    #[inline]
+    unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
+        self.obey_commands();
+        // SAFETY: the caller's promise is the one that this needs.
+        unsafe { self.enqueue(Slot(qp.0 as u16), list) }
+    }
+
+    unsafe fn post_recv(&mut self, qp: QpHandle, list: &[RecvRequest]) -> Result<(), PostError> {
+        self.obey_commands();
+        let Some(qp) = self.queues.qps.get_mut(Slot(qp.0 as u16)) else {
+            return Err(no_such_queue());
+        };
+        let outcome = qp.post_receives(list);
+        if qp.state == QpState::Error {
+            qp.flush_receives(&mut self.queues.completions);
+        }
+        outcome
+    }
+
+    #[inline]
+    unsafe fn post_srq_recv(
+        &mut self,
+        srq: SrqHandle,
+        list: &[RecvRequest],
+    ) -> Result<(), PostError> {
+        self.obey_commands();
+        let srq = self.queues.srqs.get_mut(Slot(srq.0 as u16)).ok_or_else(no_such_queue)?;
+        srq.post(list)
+    }
+
+    #[inline]
+    fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
+        self.obey_commands();
+        let room = out.len().saturating_sub(self.queues.completions.len());
+        self.links.receive(room, &mut Receiver(&mut self.queues));
+        while let Some(slot) = self.queues.broken.pop() {
+            self.fail(slot);
+        }
+        let promptly = std::mem::take(&mut self.settle_promptly);
+        self.settle(promptly);
+        if !self.stalled.is_empty() {
+            self.resume_stalled();
+        }
+        self.queues.completions.take(out, &mut self.queues.qps)
+    }
+
+    #[inline]
+    fn expedite(&mut self) {
+        self.settle_promptly = true;
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.expedite();
+        Ok(())
+    }
+
+    fn prepare_sleep(&mut self) -> Option<Duration> {
+        if self.queues.completions.len() > 0 || self.queues.commands.has_mail() {
+            return Some(Duration::ZERO);
+        }
+        self.expedite();
+        [self.links.prepare_sleep(), self.next_retry()].into_iter().flatten().min()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.links.descriptor()
+    }
+
+    fn take_notifications(&mut self) -> Result<()> {
+        self.links.take_notifications();
+        Ok(())
+    }
+}
+
+#[cold]
+fn no_such_queue() -> PostError {
+    PostError { posted: 0, cause: DeviceError::invalid("post", "the queue is not of this CQ") }
+}

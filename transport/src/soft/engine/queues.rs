@@ -1,0 +1,226 @@
+//! The engine's own view of its QPs and SRQs.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::completions::Completions;
+use crate::device::WrId;
+use crate::device::{AckTimeout, Completion, DeviceError, EventContext, Gid, PostError, Psn, QKey};
+use crate::device::{QpAttributes, QpNumber, QpState, QpType, RecvRequest, Retries, Span, Status};
+use crate::soft::link::{LinkHint, MAX_INLINE, Peer, Route, Slot, destination};
+use crate::soft::shared::{NewQp, QpStatus};
+
+pub(super) struct Table<T>(Vec<Option<T>>);
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Table<T> {
+    pub fn insert(&mut self, slot: Slot, value: T) {
+        if self.0.len() <= slot.index() {
+            self.0.resize_with(slot.index() + 1, || None);
+        }
+        self.0[slot.index()] = Some(value);
+    }
+
+    pub fn remove(&mut self, slot: Slot) {
+        if let Some(entry) = self.0.get_mut(slot.index()) {
+            *entry = None;
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, slot: Slot) -> Option<&T> {
+        self.0.get(slot.index())?.as_ref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut T> {
+        self.0.get_mut(slot.index())?.as_mut()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Progress {
+    Waiting,
+    InFlight,
+    Done(Status),
+}
+
+/// A send's bytes, kept until it is done because it may have to be sent again.
+pub(super) enum Payload {
+    Inline { bytes: [u8; MAX_INLINE], len: u32 },
+    Posted(Span),
+}
+
+impl Payload {
+    pub fn span(&mut self) -> Span {
+        match self {
+            Self::Inline { bytes, len } => {
+                Span { start: bytes.as_mut_ptr(), len: *len, ..Span::EMPTY }
+            }
+            Self::Posted(span) => *span,
+        }
+    }
+}
+
+pub(super) struct Wqe {
+    pub wr_id: WrId,
+    pub signalled: bool,
+    pub progress: Progress,
+    pub peer: Peer,
+    pub route: Route,
+    pub payload: Payload,
+}
+
+/// Retries used since the QP last made progress.
+#[derive(Default)]
+pub(super) struct Attempts {
+    pub not_ready: u8,
+    pub no_buffer: u8,
+}
+
+pub(super) struct Qp {
+    pub number: QpNumber,
+    pub qp_type: QpType,
+    pub state: QpState,
+    pub status: Arc<QpStatus>,
+    /// Some adapters refuse sends, drain markers too, on a QP that never reached RTS.
+    pub reached_rts: bool,
+
+    pub peer_gid: Gid,
+    pub peer_qp: QpNumber,
+    pub sq_psn: Psn,
+    pub qkey: QKey,
+    pub retries: Retries,
+
+    /// Sends that have not completed; the front one has the sequence number `first_send`.
+    pub sends: VecDeque<Wqe>,
+    pub first_send: u32,
+    /// The oldest send whose slot is still taken.
+    pub first_held: u32,
+    pub send_depth: u32,
+    /// Whether the QP is in the engine's stalled list. New sends then queue behind the others.
+    pub stalled: bool,
+    pub resume_at: Option<Instant>,
+    pub attempts: Attempts,
+    pub hint: LinkHint,
+
+    pub srq: Option<Slot>,
+    pub receives: VecDeque<RecvRequest>,
+    receive_depth: u32,
+}
+
+impl Qp {
+    pub fn new(number: QpNumber, new: NewQp) -> Self {
+        Self {
+            number,
+            qp_type: new.qp_type,
+            state: QpState::Reset,
+            status: new.status,
+            reached_rts: false,
+            peer_gid: Gid::default(),
+            peer_qp: QpNumber::default(),
+            sq_psn: Psn::default(),
+            qkey: QKey::default(),
+            retries: Retries { timeout: AckTimeout(0), count: 0, rnr_count: 0 },
+            sends: VecDeque::with_capacity(new.send_depth as usize),
+            first_send: 0,
+            first_held: 0,
+            send_depth: new.send_depth,
+            stalled: false,
+            resume_at: None,
+            attempts: Attempts::default(),
+            hint: LinkHint::default(),
+            srq: new.srq,
+            receives: VecDeque::new(),
+            receive_depth: new.receive_depth,
+        }
+    }
+
+    pub fn apply(&mut self, attributes: &QpAttributes) {
+        if attributes.state == QpState::Reset {
+            let Self { qp_type, send_depth, receive_depth, srq, .. } = *self;
+            let status = Arc::clone(&self.status);
+            *self =
+                Self::new(self.number, NewQp { qp_type, send_depth, receive_depth, srq, status });
+        }
+        if self.state == QpState::Error {
+            // The QP failed while this change was on its way, and only RESET ends that.
+            self.status.apply(&QpAttributes::to(QpState::Error));
+            return;
+        }
+        self.state = attributes.state;
+        self.reached_rts |= attributes.state == QpState::Rts;
+        self.peer_gid = attributes.path.as_ref().map_or(self.peer_gid, destination);
+        self.peer_qp = attributes.dest_qp.unwrap_or(self.peer_qp);
+        self.sq_psn = attributes.sq_psn.unwrap_or(self.sq_psn);
+        self.qkey = attributes.qkey.unwrap_or(self.qkey);
+        self.retries = Retries {
+            timeout: attributes.timeout.unwrap_or(self.retries.timeout),
+            count: attributes.retry_count.unwrap_or(self.retries.count),
+            rnr_count: attributes.rnr_retry.unwrap_or(self.retries.rnr_count),
+        };
+    }
+
+    #[inline]
+    pub fn next_sequence(&self) -> u32 {
+        self.first_send.wrapping_add(self.sends.len() as u32)
+    }
+
+    pub fn post_receives(&mut self, list: &[RecvRequest]) -> Result<(), PostError> {
+        if self.state == QpState::Reset || self.receive_depth == 0 {
+            let cause = "the QP is in RESET or has no receive queue of its own";
+            return Err(PostError {
+                posted: 0,
+                cause: DeviceError::invalid("post a receive", cause),
+            });
+        }
+        let room = self.receive_depth as usize - self.receives.len();
+        self.receives.extend(list.iter().take(room));
+        all_fitted(list, room)
+    }
+
+    pub fn flush_receives(&mut self, completions: &mut Completions) {
+        for RecvRequest { wr_id, .. } in self.receives.drain(..) {
+            let (status, qp) = (Status::FLUSHED, self.number);
+            completions.push(Completion { wr_id, status, qp, ..Completion::default() }, None);
+        }
+    }
+}
+
+pub(super) struct Srq {
+    /// Used last in, first out. Verbs promise no order, and this one keeps buffers in cache
+    /// however many are posted.
+    pub receives: Vec<RecvRequest>,
+    depth: u32,
+    pub xrc: bool,
+    pub limit: u32,
+    pub context: EventContext,
+}
+
+impl Srq {
+    pub fn new(depth: u32, xrc: bool, context: EventContext) -> Self {
+        Self { receives: Vec::new(), depth, xrc, limit: 0, context }
+    }
+
+    #[inline]
+    pub fn post(&mut self, list: &[RecvRequest]) -> Result<(), PostError> {
+        let room = self.depth as usize - self.receives.len();
+        self.receives.extend(list.iter().take(room));
+        all_fitted(list, room)
+    }
+}
+
+#[inline]
+fn all_fitted(list: &[RecvRequest], room: usize) -> Result<(), PostError> {
+    if list.len() > room {
+        let cause = DeviceError::exhausted("post a receive", "the queue is full");
+        return Err(PostError { posted: room, cause });
+    }
+    Ok(())
+}

@@ -1,0 +1,298 @@
+//! The sending half of the engine: posting, retrying, completing and flushing.
+
+use std::time::Duration;
+
+use super::completions::Completions;
+use super::queues::{Attempts, Payload, Progress, Qp, Wqe};
+use super::{Engine, no_such_queue};
+use crate::device::{Completion, DeviceError, EventKind, PostError, QpAttributes, QpState, QpType};
+use crate::device::{Result, SendRequest, Span, SrqNumber, Status, Target};
+use crate::soft::device::MTU;
+use crate::soft::link::{Endpoint, LinkHint, Links, MAX_INLINE, MAX_MESSAGE, Outgoing, Peer};
+use crate::soft::link::{Refusal, Route, Service, Slot, Tag, Verdict};
+use crate::soft::objects::SoftAh;
+
+const RNR_FOR_EVER: u8 = 7;
+
+impl<L: Links> Engine<L> {
+    /// # Safety
+    ///
+    /// As for [`CompletionQueue::post_send`](crate::device::CompletionQueue::post_send).
+    #[inline]
+    pub(super) unsafe fn enqueue(
+        &mut self,
+        slot: Slot,
+        list: &[SendRequest],
+    ) -> Result<(), PostError> {
+        let qp = self.queues.qps.get_mut(slot).ok_or_else(no_such_queue)?;
+        let mut outcome = Ok(());
+        let mut any_done = false;
+        for (posted, request) in list.iter().enumerate() {
+            // SAFETY: the caller keeps the request's address handle alive.
+            let (peer, route) = match unsafe { address(qp, request) } {
+                Ok(addressed) => addressed,
+                Err(cause) => {
+                    outcome = Err(PostError { posted, cause });
+                    break;
+                }
+            };
+            let tag = Tag { qp: slot, sequence: qp.next_sequence() };
+            let progress = if qp.state == QpState::Error {
+                Progress::Done(Status::FLUSHED)
+            } else if qp.stalled {
+                Progress::Waiting
+            } else {
+                // SAFETY: the caller keeps the span readable and unchanged.
+                unsafe { transmit(&mut self.links, &peer, &route, request.span, tag, &mut qp.hint) }
+            };
+            any_done |= matches!(progress, Progress::Done(_));
+            if progress == Progress::Waiting && !std::mem::replace(&mut qp.stalled, true) {
+                self.stalled.push(slot);
+            }
+            // SAFETY: the span is readable, and `address` checked its length if it is inline.
+            let payload = unsafe { keep(request) };
+            let SendRequest { wr_id, signalled, .. } = *request;
+            qp.sends.push_back(Wqe { wr_id, signalled, progress, peer, route, payload });
+        }
+        self.links.announce();
+        if any_done {
+            self.complete(slot);
+        }
+        outcome
+    }
+
+    #[inline]
+    pub(super) fn settle(&mut self, promptly: bool) {
+        self.links.settle(promptly, &mut self.verdicts);
+        if !self.verdicts.is_empty() {
+            self.apply_verdicts();
+        }
+    }
+
+    fn apply_verdicts(&mut self) {
+        for index in 0..self.verdicts.len() {
+            let (tag, verdict) = self.verdicts[index];
+            let Some(qp) = self.queues.qps.get_mut(tag.qp) else { continue };
+            let position = tag.sequence.wrapping_sub(qp.first_send) as usize;
+            // An earlier verdict of this batch may have failed the QP.
+            if qp.sends.get(position).is_none_or(|send| send.progress != Progress::InFlight) {
+                continue;
+            }
+            let progress = judge(qp, verdict, &self.links);
+            qp.sends[position].progress = progress;
+            if progress == Progress::Waiting && !std::mem::replace(&mut qp.stalled, true) {
+                self.stalled.push(tag.qp);
+            }
+            match progress {
+                Progress::Done(Status::SUCCESS) => self.complete(tag.qp),
+                Progress::Done(_) => self.fail(tag.qp),
+                Progress::Waiting | Progress::InFlight => {}
+            }
+        }
+        self.verdicts.clear();
+    }
+
+    /// Offers waiting sends to the links again.
+    pub(super) fn resume_stalled(&mut self) {
+        for index in (0..self.stalled.len()).rev() {
+            let slot = self.stalled[index];
+            if self.resume(slot) {
+                self.stalled.remove(index);
+                self.complete(slot);
+            }
+        }
+        self.links.announce();
+    }
+
+    /// Returns whether nothing waits any more.
+    fn resume(&mut self, slot: Slot) -> bool {
+        let Some(qp) = self.queues.qps.get_mut(slot) else { return true };
+        if qp.resume_at.is_some_and(|at| self.links.now() < at) {
+            return false;
+        }
+        qp.resume_at = None;
+        for (position, send) in qp.sends.iter_mut().enumerate() {
+            if send.progress == Progress::Waiting {
+                let tag = Tag { qp: slot, sequence: qp.first_send.wrapping_add(position as u32) };
+                let (span, hint) = (send.payload.span(), &mut qp.hint);
+                // SAFETY: an inline payload is the engine's own and short enough to be copied at
+                // once; the poster of any other keeps it unchanged until it is retired.
+                send.progress =
+                    unsafe { transmit(&mut self.links, &send.peer, &send.route, span, tag, hint) };
+                if send.progress == Progress::Waiting {
+                    return false;
+                }
+            }
+        }
+        qp.stalled = false;
+        true
+    }
+
+    pub(super) fn next_retry(&self) -> Option<Duration> {
+        let due = self.stalled.iter().filter_map(|&slot| self.queues.qps.get(slot)?.resume_at);
+        due.min().map(|at| at.saturating_duration_since(self.links.now()))
+    }
+
+    /// Reports the sends at the front of the queue that are done.
+    #[inline]
+    fn complete(&mut self, slot: Slot) {
+        let Some(qp) = self.queues.qps.get_mut(slot) else { return };
+        while let Some(Progress::Done(status)) = qp.sends.front().map(|send| send.progress) {
+            if status != Status::SUCCESS && qp.state != QpState::Error {
+                return self.fail(slot);
+            }
+            report(qp, slot, status, &mut self.queues.completions);
+        }
+    }
+
+    /// Moves a QP to ERR. The first failed send keeps its cause, and the rest are flushed.
+    #[cold]
+    pub(super) fn fail(&mut self, slot: Slot) {
+        let Some(qp) = self.queues.qps.get_mut(slot) else { return };
+        self.links.withdraw(slot);
+        qp.state = QpState::Error;
+        qp.resume_at = None;
+        qp.status.apply(&QpAttributes::to(QpState::Error));
+        let (mut gap, mut cause_reported) = (false, false);
+        while let Some(send) = qp.sends.front() {
+            let status = match send.progress {
+                Progress::Done(Status::SUCCESS) if !gap => Status::SUCCESS,
+                Progress::Done(cause) if cause != Status::SUCCESS && !cause_reported => {
+                    cause_reported = true;
+                    cause
+                }
+                _ => Status::FLUSHED,
+            };
+            gap |= status != Status::SUCCESS;
+            report(qp, slot, status, &mut self.queues.completions);
+        }
+        qp.flush_receives(&mut self.queues.completions);
+        if qp.srq.is_some() {
+            self.queues.device.raise(EventKind::LastWqeReached, Some(qp.status.context));
+        }
+    }
+}
+
+#[inline]
+fn report(qp: &mut Qp, slot: Slot, status: Status, completions: &mut Completions) {
+    let Some(send) = qp.sends.pop_front() else { return };
+    let tag = Tag { qp: slot, sequence: qp.first_send };
+    qp.first_send = qp.first_send.wrapping_add(1);
+    if send.signalled || status != Status::SUCCESS {
+        let completion =
+            Completion { wr_id: send.wr_id, status, qp: qp.number, ..Completion::default() };
+        completions.push(completion, Some(tag));
+    }
+}
+
+/// What a verdict makes of a send, given the QP's retry limits.
+#[inline]
+fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
+    let (attempts, limit, wait, failure) = match verdict {
+        Verdict::Delivered => {
+            qp.attempts = Attempts::default();
+            return Progress::Done(Status::SUCCESS);
+        }
+        Verdict::Skipped => return Progress::Waiting,
+        Verdict::Unreachable => return Progress::Done(Status::RETRY_EXCEEDED),
+        Verdict::Invalid => return Progress::Done(Status::REMOTE_INVALID_REQUEST),
+        Verdict::NoBuffer(timer) => {
+            let limit = (qp.retries.rnr_count != RNR_FOR_EVER).then_some(qp.retries.rnr_count);
+            (&mut qp.attempts.no_buffer, limit, timer.duration(), Status::RNR_RETRY_EXCEEDED)
+        }
+        Verdict::NotReady => {
+            let timeout = qp.retries.timeout.duration();
+            let wait = timeout.unwrap_or(Duration::from_millis(100));
+            let limit = timeout.map(|_| qp.retries.count);
+            (&mut qp.attempts.not_ready, limit, wait, Status::RETRY_EXCEEDED)
+        }
+    };
+    if limit.is_some_and(|limit| *attempts >= limit) {
+        return Progress::Done(failure);
+    }
+    *attempts = attempts.saturating_add(1);
+    qp.resume_at = Some(links.now() + wait);
+    Progress::Waiting
+}
+
+/// Checks a request as a provider would, and works out where it goes.
+///
+/// # Safety
+///
+/// The request's address handle, if any, must be alive and of a software device.
+#[inline]
+unsafe fn address(qp: &Qp, request: &SendRequest) -> Result<(Peer, Route)> {
+    const ACTION: &str = "post a send";
+    if !qp.reached_rts {
+        return Err(DeviceError::invalid(ACTION, "the QP has not reached RTS"));
+    }
+    if qp.next_sequence().wrapping_sub(qp.first_held) >= qp.send_depth {
+        return Err(DeviceError::exhausted(ACTION, "the send queue is full"));
+    }
+    if request.inline && request.span.len as usize > MAX_INLINE {
+        return Err(DeviceError::exhausted(ACTION, "it is too long to be inline"));
+    }
+    let connected = Route {
+        service: Service::Rc,
+        source: qp.number,
+        destination: qp.peer_qp,
+        srq: SrqNumber::default(),
+        key: qp.sq_psn.get(),
+    };
+    let (gid, queue, route) = match (qp.qp_type, request.target) {
+        (QpType::Rc, Target::Connected) => (qp.peer_gid, qp.peer_qp.get(), connected),
+        (QpType::XrcSend, Target::Srq(srq)) => {
+            (qp.peer_gid, srq.get(), Route { service: Service::Xrc, srq, ..connected })
+        }
+        (QpType::Ud, Target::Datagram { ah, qp: destination, qkey }) => {
+            let route = Route { service: Service::Ud, destination, key: qkey.0, ..connected };
+            // SAFETY: the caller promises that the handle is alive.
+            (unsafe { SoftAh::destination(ah) }, destination.get(), route)
+        }
+        _ => return Err(DeviceError::invalid(ACTION, "its target does not suit the QP's type")),
+    };
+    Ok((Peer { gid, endpoint: Endpoint::of(queue) }, route))
+}
+
+/// # Safety
+///
+/// The span must be readable, and no longer than [`MAX_INLINE`] if the request is inline.
+#[inline]
+unsafe fn keep(request: &SendRequest) -> Payload {
+    let Span { start, len, .. } = request.span;
+    if !request.inline {
+        return Payload::Posted(request.span);
+    }
+    let mut bytes = [0; MAX_INLINE];
+    // SAFETY: the caller vouches for the source and for the length.
+    unsafe { start.copy_to_nonoverlapping(bytes.as_mut_ptr(), len as usize) };
+    Payload::Inline { bytes, len }
+}
+
+/// # Safety
+///
+/// `payload` must be readable, and stay unchanged while in flight if longer than [`MAX_INLINE`].
+#[inline]
+unsafe fn transmit(
+    links: &mut impl Links,
+    peer: &Peer,
+    route: &Route,
+    payload: Span,
+    tag: Tag,
+    hint: &mut LinkHint,
+) -> Progress {
+    let reliable = route.service != Service::Ud;
+    if payload.len as usize > if reliable { MAX_MESSAGE } else { MTU.bytes() } {
+        return Progress::Done(Status::LOCAL_LENGTH);
+    }
+    let packet = Outgoing { peer, route, payload, tag: reliable.then_some(tag) };
+    // SAFETY: the caller vouches for the payload, and its length was just checked.
+    match unsafe { links.send(&packet, hint) } {
+        // A datagram that finds no room is lost, as in a switch. Waiting would let one stalled
+        // peer hold up the QP that all peers share.
+        _ if !reliable => Progress::Done(Status::SUCCESS),
+        Ok(()) => Progress::InFlight,
+        Err(Refusal::Full) => Progress::Waiting,
+        Err(Refusal::Unreachable) => Progress::Done(Status::RETRY_EXCEEDED),
+    }
+}

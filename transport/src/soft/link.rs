@@ -1,0 +1,232 @@
+//! What the software device needs from whatever carries its packets.
+
+use std::fmt::Debug;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use crate::device::{Address, Cq, Gid, Lid, Path, QpNumber, Result, RnrTimer, Span, SrqNumber};
+use crate::mapping::Mapping;
+
+/// The longest inline send.
+pub(crate) const MAX_INLINE: usize = 56;
+
+/// The longest message.
+pub(crate) const MAX_MESSAGE: usize = 512 << 10;
+
+/// Which of a device's CQs a queue belongs to. It is the top byte of every QP and SRQ number, so
+/// that a peer is found from its GID and a queue number alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Endpoint(pub u8);
+
+impl Endpoint {
+    /// Where XRC receive QPs are numbered, since they belong to no CQ.
+    pub const XRC_DOMAIN: Self = Self(0xfe);
+
+    pub fn of(queue_number: u32) -> Self {
+        Self((queue_number >> 16) as u8)
+    }
+
+    pub fn number(self, slot: Slot) -> u32 {
+        u32::from(self.0) << 16 | u32::from(slot.0)
+    }
+}
+
+/// A queue's place within its endpoint: the low 16 bits of its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(pub u16);
+
+impl Slot {
+    pub fn of(queue_number: u32) -> Self {
+        Self(queue_number as u16)
+    }
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// A remote engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Peer {
+    pub gid: Gid,
+    pub endpoint: Endpoint,
+}
+
+/// The GID of a software port that has a LID.
+pub(crate) fn gid_of_lid(lid: Lid) -> Gid {
+    Gid((0xfe80 << 112 | u128::from(lid.0)).to_be_bytes())
+}
+
+/// The LID of a software port, or zero if it has none.
+pub(crate) fn lid_of_gid(gid: Gid) -> Lid {
+    let lid = Lid(u128::from_be_bytes(gid.0) as u16);
+    if gid == gid_of_lid(lid) { lid } else { Lid(0) }
+}
+
+/// The port that `path` leads to.
+pub(crate) fn destination(path: &Path) -> Gid {
+    path.gid.unwrap_or_else(|| gid_of_lid(path.lid))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Rc,
+    Xrc,
+    Ud,
+}
+
+/// A packet's transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub service: Service,
+    pub source: QpNumber,
+    pub destination: QpNumber,
+    /// XRC only.
+    pub srq: SrqNumber,
+    /// The Q_Key on UD. Otherwise the connection's first PSN, which tells it from an earlier
+    /// connection between the same QP numbers; order is the link's business.
+    pub key: u32,
+}
+
+/// Names a reliable send until its verdict comes back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tag {
+    pub qp: Slot,
+    pub sequence: u32,
+}
+
+/// What became of a reliable packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Delivered,
+    /// The receive queue is empty; try again after this long.
+    NoBuffer(RnrTimer),
+    /// The QP has not reached RTR.
+    NotReady,
+    /// Discarded unseen, because an earlier packet on the link has to be tried again.
+    Skipped,
+    /// No such peer, QP or connection.
+    Unreachable,
+    /// Too long for its buffer, or for an XRC SRQ that does not exist.
+    Invalid,
+}
+
+impl Verdict {
+    /// Whether the packet will be sent again, so that later ones must not overtake it.
+    pub fn rewinds(self) -> bool {
+        matches!(self, Self::NoBuffer(_) | Self::NotReady)
+    }
+}
+
+/// One packet on its way out.
+#[derive(Debug)]
+pub(crate) struct Outgoing<'a> {
+    pub peer: &'a Peer,
+    pub route: &'a Route,
+    pub payload: Span,
+    /// `None` for a datagram, which gets no verdict and whose payload is copied at once.
+    pub tag: Option<Tag>,
+}
+
+/// Why a link did not take a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Full,
+    Unreachable,
+}
+
+/// The sender's guess at which link leads to a peer. A wrong one only costs a lookup.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LinkHint(pub usize);
+
+/// One packet that has arrived.
+pub(crate) trait Incoming {
+    fn source(&self) -> Gid;
+    fn route(&self) -> &Route;
+    fn len(&self) -> usize;
+
+    /// Copies the payload out. False if the sender withdrew it, and the copy is garbage.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be writable for [`len`](Self::len) bytes.
+    unsafe fn copy_to(&self, to: *mut u8) -> bool;
+}
+
+/// The engine's receiving half, as a link sees it.
+pub(crate) trait Responder {
+    fn accept(&mut self, packet: &impl Incoming) -> Verdict;
+}
+
+/// All of one engine's links.
+///
+/// Reliable packets to one peer arrive in order. After a verdict that
+/// [rewinds](Verdict::rewinds), every later one sent before [`settle`](Self::settle) reports it
+/// is [skipped](Verdict::Skipped), so a retry is never overtaken.
+pub(crate) trait Links: Send + Sized + 'static {
+    /// Takes a packet, opening the link to its peer if need be. Never waits for the peer.
+    ///
+    /// # Safety
+    ///
+    /// The payload must be readable, and at most [`MAX_MESSAGE`] long. If it has a tag and is
+    /// longer than [`MAX_INLINE`] it must stay unchanged until its verdict or withdrawal.
+    unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal>;
+
+    /// Ends a burst of sends: makes sure that their receivers will notice them.
+    fn announce(&mut self);
+
+    /// Takes back every unanswered packet of a QP. None gets a verdict, and their payloads may be
+    /// overwritten at once. Some may have been delivered, but never one after a lost one.
+    fn withdraw(&mut self, qp: Slot);
+
+    /// Appends verdicts, in sending order for each peer. Unless `promptly`, a link may put off
+    /// looking for them.
+    fn settle(&mut self, promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>);
+
+    /// Offers `responder` up to about `limit` arrived packets, fairly among peers.
+    fn receive(&mut self, limit: usize, responder: &mut impl Responder);
+
+    /// Has peers make the descriptor readable from now on, and returns how soon to poll anyway.
+    fn prepare_sleep(&mut self) -> Option<Duration>;
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    fn take_notifications(&mut self);
+
+    fn now(&self) -> Instant;
+
+    /// Hides the link's type from the layers above.
+    fn erase(engine: Engine<Self>) -> Cq;
+}
+
+/// A software device's port.
+pub(crate) trait Fabric: Debug + Send + Sync + 'static {
+    type Links: Links;
+
+    fn name(&self) -> &str;
+
+    fn address(&self) -> Address;
+
+    fn check_reach(&self, remote: &Address) -> Result<()>;
+
+    /// Opens an engine's links. If peers can read sends in place, also returns the
+    /// `send_memory` bytes that they can read them from.
+    fn open_endpoint(
+        &self,
+        endpoint: Endpoint,
+        send_memory: usize,
+    ) -> Result<(Self::Links, Option<Arc<Mapping>>)>;
+
+    /// Makes that engine's descriptor readable.
+    fn wake_endpoint(&self, endpoint: Endpoint);
+
+    /// Makes [`descriptor`](Self::descriptor) readable until the next [`serve`](Self::serve).
+    fn wake_device(&self);
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Does the work that belongs to no engine, without blocking.
+    fn serve(&self);
+}

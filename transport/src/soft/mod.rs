@@ -1,0 +1,13 @@
+//! The software device: queue pairs without an RDMA card.
+//!
+//! Each CQ is an engine that does, when it is polled, what an adapter does by itself. All verbs
+//! behaviour lives in that engine; a link only carries packets and verdicts between two engines.
+
+mod device;
+mod engine;
+mod link;
+mod objects;
+mod shared;
+pub mod shm;
+
+pub(crate) use engine::Engine;

@@ -1,0 +1,160 @@
+//! What a software device's handles, on any thread, share with its engines.
+//!
+//! An engine's state is touched only by the thread that polls it. Other threads send it
+//! [`Command`]s, which it carries out before its next post or poll.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::link::{Route, Slot, Verdict};
+use crate::device::{AsyncEvent, EventContext, EventKind, Gid, Psn, QpAttributes, QpNumber};
+use crate::device::{QpState, QpType, RnrTimer};
+
+/// Events beyond this are dropped: nobody is reading them.
+const MAX_EVENTS: usize = 1 << 18;
+
+pub(super) enum Command {
+    CreateQp(Slot, NewQp),
+    ModifyQp(Slot, QpAttributes),
+    DestroyQp(Slot),
+    CreateSrq { slot: Slot, depth: u32, xrc: bool, context: EventContext },
+    ArmSrqLimit(Slot, u32),
+    DestroySrq(Slot),
+}
+
+pub(super) struct NewQp {
+    pub qp_type: QpType,
+    pub send_depth: u32,
+    pub receive_depth: u32,
+    pub srq: Option<Slot>,
+    pub status: Arc<QpStatus>,
+}
+
+/// State of the whole device.
+pub(super) struct DeviceState {
+    pub gid: Gid,
+    pub xrc_recv_qps: Mutex<BTreeMap<Slot, Arc<QpStatus>>>,
+    events: Mutex<VecDeque<AsyncEvent>>,
+    announce_event: Box<dyn Fn() + Send + Sync>,
+}
+
+impl DeviceState {
+    pub fn new(gid: Gid, announce_event: impl Fn() + Send + Sync + 'static) -> Self {
+        let announce_event = Box::new(announce_event);
+        Self { gid, xrc_recv_qps: Mutex::default(), events: Mutex::default(), announce_event }
+    }
+
+    #[cold]
+    pub fn raise(&self, kind: EventKind, context: Option<EventContext>) {
+        let mut events = self.events.lock();
+        if events.len() < MAX_EVENTS {
+            events.push_back(AsyncEvent { kind, context });
+        }
+        drop(events);
+        (self.announce_event)();
+    }
+
+    pub fn next_event(&self) -> Option<AsyncEvent> {
+        self.events.lock().pop_front()
+    }
+}
+
+impl fmt::Debug for DeviceState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceState").field("gid", &self.gid).finish_non_exhaustive()
+    }
+}
+
+/// A QP's state and whom it receives from, in one word, because any engine may consult an XRC
+/// receive QP and none may take a lock to do so.
+#[derive(Debug)]
+pub(super) struct QpStatus {
+    pub context: EventContext,
+    word: AtomicU64,
+}
+
+const STATES: [QpState; 6] = {
+    use QpState::{Error, Init, Reset, Rtr, Rts, SendError};
+    [Reset, Init, Rtr, Rts, SendError, Error]
+};
+const STATE_MASK: u64 = 0x7;
+const DESTROYED: u64 = 0x8;
+const RNR_SHIFT: u32 = 8;
+const PEER_SHIFT: u32 = 16;
+
+fn peer_bits(peer: QpNumber, psn: Psn) -> u64 {
+    u64::from(peer.get()) << 24 | u64::from(psn.get())
+}
+
+impl QpStatus {
+    pub fn new(context: EventContext) -> Self {
+        Self { context, word: AtomicU64::new(0) }
+    }
+
+    pub fn state(&self) -> QpState {
+        STATES[(self.word.load(Ordering::Acquire) & STATE_MASK) as usize]
+    }
+
+    /// Returns the state that it was in.
+    pub fn apply(&self, attributes: &QpAttributes) -> QpState {
+        let change = |mut word: u64| {
+            word = word & !STATE_MASK | attributes.state as u64;
+            if let Some(timer) = attributes.min_rnr_timer {
+                word = word & !(0xff << RNR_SHIFT) | u64::from(timer.0) << RNR_SHIFT;
+            }
+            if let (Some(peer), Some(psn)) = (attributes.dest_qp, attributes.rq_psn) {
+                word = word & ((1 << PEER_SHIFT) - 1) | peer_bits(peer, psn) << PEER_SHIFT;
+            }
+            Some(word)
+        };
+        let (Ok(before) | Err(before)) =
+            self.word.fetch_update(Ordering::AcqRel, Ordering::Acquire, change);
+        STATES[(before & STATE_MASK) as usize]
+    }
+
+    pub fn mark_destroyed(&self) {
+        self.word.fetch_or(DESTROYED, Ordering::Release);
+    }
+
+    pub fn is_destroyed(&self) -> bool {
+        self.word.load(Ordering::Acquire) & DESTROYED != 0
+    }
+
+    /// Whether this connected QP takes a packet. If so, what to say if there is no buffer.
+    #[inline]
+    pub fn admit(&self, route: &Route) -> Result<RnrTimer, Verdict> {
+        let word = self.word.load(Ordering::Acquire);
+        let expected = word >> PEER_SHIFT == peer_bits(route.source, Psn::new(route.key));
+        match STATES[(word & STATE_MASK) as usize] {
+            QpState::Rtr | QpState::Rts if expected => Ok(RnrTimer((word >> RNR_SHIFT) as u8)),
+            QpState::Reset | QpState::Init => Err(Verdict::NotReady),
+            _ => Err(Verdict::Unreachable),
+        }
+    }
+}
+
+/// Hands out the lowest free number, so that reuse comes as early as on any adapter.
+#[derive(Debug, Default)]
+pub(super) struct Numbers {
+    next: u32,
+    freed: BTreeSet<u32>,
+}
+
+impl Numbers {
+    pub fn take(&mut self, limit: u32) -> Option<u32> {
+        self.freed.pop_first().or_else(|| {
+            (self.next < limit).then(|| {
+                self.next += 1;
+                self.next - 1
+            })
+        })
+    }
+
+    pub fn give_back(&mut self, number: u32) {
+        self.freed.insert(number);
+    }
+}

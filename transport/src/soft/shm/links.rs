@@ -1,0 +1,288 @@
+//! All the shared-memory links of one engine, polled at a cost of the active ones only.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::bell::Class;
+use super::inbound::Inbound;
+use super::outbound::Outbound;
+use super::port::{Notice, Station, Watched};
+use crate::device::{AnyCq, Cq};
+use crate::soft::Engine;
+use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
+
+/// Empty polls after which a ring is left to the bell.
+const DORMANT_AFTER_POLLS: u32 = 2048;
+/// Any peer can erase the bell, so one dormant ring is looked at unasked this often.
+const SWEEP_EVERY_POLLS: u32 = 1024;
+const MAX_INBOUND: usize = 1 << 14;
+
+pub(crate) struct ShmLinks {
+    station: Arc<Station>,
+    outbound: Slab<Outbound>,
+    by_peer: HashMap<Peer, usize>,
+    /// Outbound links that await verdicts or room.
+    awaiting: Vec<usize>,
+    /// The outbound link whose latest records have not been announced.
+    unannounced: Option<usize>,
+    inbound: Slab<Inbound>,
+    /// Inbound links that are not dormant.
+    active: Vec<usize>,
+    polls: u32,
+    asleep: bool,
+}
+
+impl ShmLinks {
+    pub(super) fn new(station: Arc<Station>) -> Self {
+        Self {
+            station,
+            outbound: Slab::new(),
+            by_peer: HashMap::new(),
+            awaiting: Vec::new(),
+            unannounced: None,
+            inbound: Slab::new(),
+            active: Vec::new(),
+            polls: 0,
+            asleep: false,
+        }
+    }
+
+    #[inline(never)]
+    fn find_or_dial(&mut self, peer: &Peer) -> Result<usize, Refusal> {
+        if let Some(&index) = self.by_peer.get(peer) {
+            return Ok(index);
+        }
+        let entry = self.outbound.vacant_entry();
+        let index = entry.key();
+        let dialled = Outbound::dial(*peer, &self.station).and_then(|link| {
+            self.station.watch(link.socket.as_fd(), Watched::Outbound(index))?;
+            Ok(link)
+        });
+        entry.insert(dialled.map_err(|error| {
+            tracing::debug!(gid = %peer.gid, %error, "cannot open a shared-memory link");
+            Refusal::Unreachable
+        })?);
+        self.by_peer.insert(*peer, index);
+        self.awaiting.reserve(self.outbound.len());
+        Ok(index)
+    }
+
+    #[inline]
+    fn list_if_awaiting(&mut self, index: usize) {
+        let link = &mut self.outbound[index];
+        if !link.listed && link.awaits_anything() {
+            link.listed = true;
+            self.awaiting.push(index);
+        }
+    }
+
+    #[cold]
+    fn remove_outbound(&mut self, index: usize) {
+        let link = self.outbound.remove(index);
+        self.station.unwatch(link.socket.as_fd());
+        self.by_peer.remove(&link.peer);
+        self.unannounced.take_if(|unannounced| *unannounced == index);
+    }
+
+    #[cold]
+    fn read_notices(&mut self) {
+        for notice in self.station.notices.take() {
+            match notice {
+                Notice::Accepted(link) => self.adopt(*link),
+                Notice::HungUp => self.take_notifications(),
+            }
+        }
+    }
+
+    fn adopt(&mut self, link: Inbound) {
+        let index = self.inbound.vacant_key();
+        let watch = || self.station.watch(link.socket.as_fd(), Watched::Inbound(index));
+        if self.inbound.len() < MAX_INBOUND && watch().is_ok() {
+            self.inbound.insert(link);
+            self.active.reserve(self.inbound.len());
+            self.active.push(index);
+        }
+    }
+
+    fn rouse(&mut self, index: usize) {
+        if let Some(link) = self.inbound.get_mut(index)
+            && link.dormant
+            && (link.closed || link.has_record())
+        {
+            link.resume_polling();
+            self.active.push(index);
+        }
+    }
+
+    #[cold]
+    fn answer_bell(&mut self, rung: u64) {
+        let classes = (0..Class::COUNT as u64).map(Class::of);
+        for class in classes.filter(|class| class.rang_in(rung)) {
+            for index in (class.index()..self.inbound.capacity()).step_by(Class::COUNT) {
+                self.rouse(index);
+            }
+        }
+    }
+
+    #[cold]
+    fn sweep(&mut self) {
+        let turn = (self.polls / SWEEP_EVERY_POLLS) as usize;
+        self.rouse(turn % self.inbound.capacity().max(1));
+        // Backwards, so that a removal moves only entries that have had their turn.
+        for place in (0..self.active.len()).rev() {
+            let index = self.active[place];
+            let link = &mut self.inbound[index];
+            let idle = link.idle_polls >= DORMANT_AFTER_POLLS && self.active.len() > 1;
+            if idle && !link.closed && link.go_dormant(Class::of(index as u64)) {
+                self.active.swap_remove(place);
+            }
+        }
+    }
+
+    #[cold]
+    fn remove_inbound(&mut self, place: usize) {
+        let link = self.inbound.remove(self.active.remove(place));
+        self.station.unwatch(link.socket.as_fd());
+    }
+}
+
+impl Links for ShmLinks {
+    #[inline]
+    unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal> {
+        if self.outbound.get(hint.0).is_none_or(|link| link.peer != *packet.peer) {
+            hint.0 = self.find_or_dial(packet.peer)?;
+        }
+        if self.unannounced != Some(hint.0) {
+            self.announce();
+            self.unannounced = Some(hint.0);
+        }
+        // SAFETY: the caller's promise is the one that this needs.
+        let outcome = unsafe { self.outbound[hint.0].send(packet, &self.station.send_memory) };
+        self.list_if_awaiting(hint.0);
+        outcome
+    }
+
+    #[inline]
+    fn announce(&mut self) {
+        if let Some(index) = self.unannounced.take() {
+            self.outbound[index].announce();
+        }
+    }
+
+    fn withdraw(&mut self, qp: Slot) {
+        for &index in &self.awaiting {
+            self.outbound[index].withdraw(qp);
+        }
+    }
+
+    #[inline]
+    fn settle(&mut self, promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>) {
+        for place in (0..self.awaiting.len()).rev() {
+            let index = self.awaiting[place];
+            let link = &mut self.outbound[index];
+            link.settle(promptly, verdicts);
+            if link.broken || !link.awaits_anything() {
+                link.listed = false;
+                self.awaiting.swap_remove(place);
+                if link.broken {
+                    self.remove_outbound(index);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, mut limit: usize, responder: &mut impl Responder) {
+        if std::mem::take(&mut self.asleep) {
+            self.station.bell.wake_up();
+        }
+        if self.station.notices.has_mail() {
+            self.read_notices();
+        }
+        let rung = self.station.bell.answer();
+        if rung != 0 {
+            self.answer_bell(rung);
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(SWEEP_EVERY_POLLS) {
+            self.sweep();
+        }
+        let mut place = 0;
+        while limit > 0 && place < self.active.len() {
+            let link = &mut self.inbound[self.active[place]];
+            match link.receive(limit, responder) {
+                Ok(0) if !link.closed => link.idle_polls = link.idle_polls.saturating_add(1),
+                Ok(0) | Err(_) => {
+                    self.remove_inbound(place);
+                    continue;
+                }
+                Ok(count) => {
+                    link.idle_polls = 0;
+                    limit -= count;
+                }
+            }
+            place += 1;
+        }
+        if place < self.active.len() {
+            // Those that were not reached go first next time.
+            self.active.rotate_left(place);
+        }
+    }
+
+    fn prepare_sleep(&mut self) -> Option<Duration> {
+        self.asleep = true;
+        let mut quiet = self.station.bell.fall_asleep() && !self.station.notices.has_mail();
+        for &index in &self.active {
+            let link = &mut self.inbound[index];
+            link.pay_wake_up();
+            // A sleeping engine polls seldom, and must still shed the rings that have gone quiet.
+            link.idle_polls = link.idle_polls.saturating_add(DORMANT_AFTER_POLLS / 16);
+            quiet &= !link.closed && !link.has_record();
+        }
+        let mut awaiting = self.awaiting.iter().map(|&index| &self.outbound[index]);
+        if !quiet || awaiting.clone().any(Outbound::has_news) {
+            return Some(Duration::ZERO);
+        }
+        awaiting.any(Outbound::needs_polling).then_some(Duration::from_millis(1))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.station.descriptor())
+    }
+
+    fn take_notifications(&mut self) {
+        Arc::clone(&self.station).for_each_ready(|watched| match watched {
+            Watched::Outbound(index) if self.outbound.contains(index) => {
+                self.outbound[index].read_socket();
+                self.list_if_awaiting(index);
+            }
+            Watched::Inbound(index) if self.inbound.contains(index) => {
+                self.inbound[index].read_socket();
+                self.rouse(index);
+            }
+            _ => {}
+        });
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn erase(engine: Engine<Self>) -> Cq {
+        Cq(AnyCq::Shm(Box::new(engine)))
+    }
+}
+
+impl Drop for ShmLinks {
+    fn drop(&mut self) {
+        // The send memory may outlive the engine and be written again.
+        for (_, link) in &mut self.outbound {
+            link.broken = true;
+            link.settle(true, &mut Vec::new());
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! The writing end of one link: this engine's packets to one peer engine.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsFd;
+
+use zerocopy::IntoBytes;
+
+use super::bell::Bell;
+use super::memory::{SPILL_LEN, Shared};
+use super::port::Station;
+use super::record::{self, Kind, Label, ROUTES};
+use super::ring::{Body, LINES, Position, Ring, Writer};
+use super::socket::{Hello, Message, Socket};
+use crate::device::Span;
+use crate::mapping::Mapping;
+use crate::soft::link::{MAX_INLINE, Outgoing, Peer, Refusal, Route, Slot, Tag, Verdict};
+
+/// Reading the receipt takes its cache line from the reader, who then stalls on its next
+/// acknowledgement. So it is read only after this many packets,
+const RECEIPT_EVERY_PACKETS: usize = 16;
+/// or this many polls, which is longer than a round trip,
+const RECEIPT_EVERY_POLLS: u32 = 256;
+/// or, once that many packets are out, this many polls.
+const RECEIPT_EVERY_POLLS_WHEN_BUSY: u32 = 2;
+/// Beyond this much the spill area is checked for being empty, so that its start is reused.
+const SPILL_WARM_LEN: usize = 64 << 10;
+
+struct Unanswered {
+    position: Position,
+    /// `None` once withdrawn. The entry stays because its verdict may still rewind the link.
+    tag: Option<Tag>,
+    verdict: Verdict,
+}
+
+pub(super) struct Outbound {
+    pub peer: Peer,
+    pub socket: Socket,
+    ring: Shared<Ring>,
+    /// Comes with the peer's answer to our hello.
+    peer_bell: Option<Shared<Bell>>,
+    writer: Writer,
+    routes: [Option<Route>; ROUTES],
+    round: bool,
+    unanswered: VecDeque<Unanswered>,
+    /// The record and the offset of each payload in the spill area, oldest first.
+    spilled: VecDeque<(Position, usize)>,
+    spill_end: usize,
+    polls_since_news: u32,
+    /// A reliable packet found no room.
+    starved: bool,
+    pub broken: bool,
+    /// Whether it is in the list of links that await verdicts.
+    pub listed: bool,
+}
+
+impl Outbound {
+    pub fn dial(peer: Peer, station: &Station) -> io::Result<Self> {
+        let socket = Socket::dial(peer.gid)?;
+        let (ring_file, ring) = Shared::create()?;
+        let hello = Hello {
+            layout: Hello::LAYOUT,
+            endpoint: peer.endpoint.0.into(),
+            source: station.gid.0,
+            send_memory: station.send_memory.len() as u64,
+        };
+        let files = [ring_file.as_fd(), station.bell_file.as_fd(), station.send_file.as_fd()];
+        socket.send(hello.as_bytes(), &files)?;
+        Ok(Self {
+            peer,
+            socket,
+            ring,
+            peer_bell: None,
+            writer: Writer::default(),
+            routes: [None; ROUTES],
+            round: false,
+            unanswered: VecDeque::with_capacity(2 * RECEIPT_EVERY_PACKETS + 64),
+            spilled: VecDeque::new(),
+            spill_end: 0,
+            polls_since_news: 0,
+            starved: false,
+            broken: false,
+            listed: false,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Links::send`](crate::soft::link::Links::send).
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        packet: &Outgoing<'_>,
+        lendable: &Mapping,
+    ) -> Result<(), Refusal> {
+        // One line for the packet, and perhaps one for its route.
+        if self.writer.room() < 2 {
+            self.refresh();
+            if self.writer.room() < 2 {
+                return Err(self.starve(packet));
+            }
+        }
+        let Span { start, len, .. } = packet.payload;
+        let mut body = Body::default();
+        let kind = if len as usize <= MAX_INLINE.min(size_of::<Body>()) {
+            // SAFETY: the caller says that the payload is readable, and it fits in the body.
+            unsafe { start.copy_to_nonoverlapping(body.as_mut_ptr().cast(), len as usize) };
+            Kind::Inline
+        } else if let (Some(_), Some(offset)) = (packet.tag, offset_in(lendable, packet.payload)) {
+            body[0] = offset as u64;
+            Kind::Lent
+        } else {
+            let offset = self.reserve_spill(len as usize).ok_or_else(|| self.starve(packet))?;
+            // SAFETY: the payload is readable, and the reservation lies within the spill area.
+            unsafe { start.copy_to(self.ring.tail().add(offset).as_ptr(), len as usize) };
+            body[0] = offset as u64;
+            Kind::Spilled
+        };
+        let route = record::route_index(packet.route);
+        let label = Label { kind, route, round: self.round, len };
+        if self.routes[route].as_ref() != Some(packet.route) {
+            self.define_route(label, packet.route);
+        }
+        let position = self.writer.write(&self.ring, label.encode(), &body);
+        if kind == Kind::Spilled {
+            self.spilled.push_back((position, body[0] as usize));
+        }
+        if packet.tag.is_some() {
+            let verdict = Verdict::Delivered;
+            self.unanswered.push_back(Unanswered { position, tag: packet.tag, verdict });
+            self.polls_since_news = 0;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn starve(&mut self, packet: &Outgoing<'_>) -> Refusal {
+        self.starved |= packet.tag.is_some();
+        Refusal::Full
+    }
+
+    #[cold]
+    fn define_route(&mut self, label: Label, route: &Route) {
+        let label = Label { kind: Kind::Route, ..label };
+        self.writer.write(&self.ring, label.encode(), &record::encode_route(route));
+        self.routes[label.route] = Some(*route);
+    }
+
+    fn reserve_spill(&mut self, len: usize) -> Option<usize> {
+        let len = len.next_multiple_of(64);
+        if self.spill_end + len > SPILL_WARM_LEN || self.find_spill(len).is_none() {
+            self.refresh();
+        }
+        let offset = self.find_spill(len)?;
+        self.spill_end = offset + len;
+        Some(offset)
+    }
+
+    fn find_spill(&self, len: usize) -> Option<usize> {
+        let Some(&(_, oldest)) = self.spilled.front() else {
+            return (len <= SPILL_LEN).then_some(0);
+        };
+        if self.spill_end <= oldest {
+            (self.spill_end + len <= oldest).then_some(self.spill_end)
+        } else if self.spill_end + len <= SPILL_LEN {
+            Some(self.spill_end)
+        } else {
+            (len <= oldest).then_some(0)
+        }
+    }
+
+    /// Makes sure that the peer will notice what was written.
+    #[inline]
+    pub fn announce(&mut self) {
+        let dormant = Writer::dormant_reader(&self.ring);
+        if self.peer_bell.is_none() {
+            // If the answer has not come, the peer has yet to take its first look at the ring.
+            self.read_socket();
+        }
+        if self.peer_bell.as_ref().is_some_and(|bell| bell.ring(dormant)) {
+            self.socket.wake_peer();
+        }
+    }
+
+    #[cold]
+    pub fn read_socket(&mut self) {
+        match self.socket.receive(&mut [0]) {
+            Message::Data(_, files) if self.peer_bell.is_none() => {
+                self.peer_bell = files.first().and_then(|file| Shared::adopt(file.as_fd()).ok());
+                self.broken |= self.peer_bell.is_none();
+            }
+            Message::Data(..) | Message::NotYet => {}
+            Message::Closed => self.broken = true,
+        }
+    }
+
+    /// From the newest back, so that the reader cannot find one standing after a withdrawn one.
+    pub fn withdraw(&mut self, qp: Slot) {
+        for entry in self.unanswered.iter_mut().rev() {
+            if entry.tag.take_if(|tag| tag.qp == qp).is_some() {
+                self.writer.withdraw(&self.ring, entry.position);
+            }
+        }
+    }
+
+    fn refresh(&mut self) {
+        let unanswered = &mut self.unanswered;
+        let outcome = self.writer.refresh(&self.ring, |position, reason| {
+            if let Ok(index) = unanswered.binary_search_by_key(&position, |entry| entry.position) {
+                unanswered[index].verdict = record::decode_refusal(reason);
+            }
+        });
+        self.broken |= outcome.is_err();
+        let consumed = self.writer.consumed();
+        while self.spilled.pop_front_if(|(position, _)| *position < consumed).is_some() {}
+    }
+
+    #[inline]
+    pub fn settle(&mut self, promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>) {
+        self.polls_since_news += 1;
+        let busy = self.unanswered.len() >= RECEIPT_EVERY_PACKETS;
+        let patience = if busy { RECEIPT_EVERY_POLLS_WHEN_BUSY } else { RECEIPT_EVERY_POLLS };
+        if promptly || self.starved || self.broken || self.polls_since_news >= patience {
+            self.collect(verdicts);
+        }
+    }
+
+    fn collect(&mut self, verdicts: &mut Vec<(Tag, Verdict)>) {
+        self.polls_since_news = 0;
+        self.starved = false;
+        self.refresh();
+        let consumed = self.writer.consumed();
+        while let Some(entry) = self.unanswered.pop_front_if(|entry| entry.position < consumed) {
+            verdicts.extend(entry.tag.map(|tag| (tag, entry.verdict)));
+            if entry.verdict.rewinds() {
+                self.round = !self.round;
+                self.abandon(Verdict::Skipped, verdicts);
+            }
+        }
+        if self.broken {
+            self.abandon(Verdict::Unreachable, verdicts);
+        }
+    }
+
+    #[cold]
+    fn abandon(&mut self, verdict: Verdict, verdicts: &mut Vec<(Tag, Verdict)>) {
+        for entry in self.unanswered.iter().rev() {
+            self.writer.withdraw(&self.ring, entry.position);
+        }
+        verdicts.extend(self.unanswered.drain(..).filter_map(|entry| Some((entry.tag?, verdict))));
+    }
+
+    #[inline]
+    pub fn awaits_anything(&self) -> bool {
+        !self.unanswered.is_empty() || self.starved || self.broken
+    }
+
+    /// Whether a prompt [`settle`](Self::settle) would do anything.
+    pub fn has_news(&self) -> bool {
+        let answered = |entry: &Unanswered| entry.position < self.writer.consumed();
+        self.broken
+            || self.writer.has_news(&self.ring)
+            || self.unanswered.front().is_some_and(answered)
+    }
+
+    /// Whether a packet waits for room that no wake-up will announce: the reader wakes a writer
+    /// only for reliable packets.
+    pub fn needs_polling(&self) -> bool {
+        self.starved && self.unanswered.is_empty() && self.writer.room() < LINES
+    }
+}
+
+#[inline]
+fn offset_in(memory: &Mapping, span: Span) -> Option<usize> {
+    let offset = span.start.addr().checked_sub(memory.start().addr().get())?;
+    (offset + span.len as usize <= memory.len()).then_some(offset)
+}
