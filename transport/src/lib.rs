@@ -5,6 +5,7 @@
 pub mod device;
 mod mailbox;
 mod mapping;
+pub mod queue;
 mod random;
 mod signal;
 pub mod soft;

@@ -1,0 +1,195 @@
+//! A node's share of lockable memory, and how a queue's parts are sized to fit it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::{BUFFER_LEN, DRAIN_MARKERS, POLL_BATCH, QpKind};
+use crate::device::{DeviceError, DeviceInfo, Result};
+
+/// What a worker gets when nothing limits it.
+const AMPLE_PER_WORKER: usize = 256 << 20;
+/// The least that one worker's queue runs in.
+const LEAST_PER_WORKER: usize = 768 << 10;
+
+/// What mlx5 pins for each entry of each kind of ring, before rounding up to a power of two.
+pub(super) const CQ_ENTRY_BYTES: usize = 64;
+pub(super) const SEND_SLOT_BYTES: usize = 256;
+pub(super) const SRQ_SLOT_BYTES: usize = 32;
+
+/// The pinned bytes that all of a node's pools, CQs and rings on one device may take together.
+#[derive(Debug)]
+pub struct Budget {
+    /// `None` if the device pins nothing or the process may pin anything.
+    limit: Option<usize>,
+    used: AtomicUsize,
+    workers: usize,
+}
+
+impl Budget {
+    /// A budget for `workers` queues on a device, within the locked-memory limit if it binds.
+    pub fn fit(device: &DeviceInfo, workers: usize) -> Result<Arc<Self>> {
+        Self::with_limit(device, device.pins_memory.then(lockable_bytes).flatten(), workers)
+    }
+
+    /// A budget under a given limit.
+    pub fn with_limit(
+        device: &DeviceInfo,
+        limit: Option<usize>,
+        workers: usize,
+    ) -> Result<Arc<Self>> {
+        let needed = LEAST_PER_WORKER * workers;
+        if let Some(limit) = limit.filter(|&limit| limit < needed) {
+            let action = format!("pin the {} that Verbline needs on {}", kib(needed), device.name);
+            return Err(shortage(action, limit));
+        }
+        Ok(Arc::new(Self { limit, used: AtomicUsize::new(0), workers }))
+    }
+
+    /// The bytes in use.
+    pub fn used(&self) -> usize {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn charge(self: &Arc<Self>, bytes: usize, what: &str) -> Result<Charge> {
+        let bytes = bytes.next_multiple_of(rustix::param::page_size());
+        let limit = self.limit.unwrap_or(usize::MAX);
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= limit);
+        match self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add) {
+            Ok(_) => Ok(Charge { budget: Arc::clone(self), bytes }),
+            Err(used) => {
+                let action =
+                    format!("pin {} for {what} beside the {} in use", kib(bytes), kib(used));
+                Err(shortage(action, limit))
+            }
+        }
+    }
+
+    pub(super) fn charge_ring(
+        self: &Arc<Self>,
+        entries: u32,
+        entry_bytes: usize,
+        what: &str,
+    ) -> Result<Charge> {
+        self.charge(entries.next_power_of_two() as usize * entry_bytes, what)
+    }
+
+    /// Sizes one worker's queue.
+    pub(super) fn plan(&self, device: &DeviceInfo) -> Plan {
+        let share = self.limit.map_or(AMPLE_PER_WORKER, |limit| limit / self.workers);
+        let buffers = (share / BUFFER_LEN).min(1 << 24) as u32;
+        // An eighth for sending and at most half for one SRQ leaves room for rings and the
+        // other SRQs, none of which is filled until it is needed.
+        let send_buffers = (buffers / 8).clamp(8, 256);
+        let send_budget = (8 * send_buffers).min(device.max_cq_entries / 4);
+        let cq_room = device.max_cq_entries.saturating_sub(send_budget + DRAIN_MARKERS);
+        let most = if device.pins_memory { (buffers / 2).min(8192) } else { 1 << 16 };
+        let srq_depth = most.min(device.max_srq_depth).min(cq_room / QpKind::ALL.len() as u32);
+        Plan { send_buffers, send_budget, srq_depth }
+    }
+}
+
+/// The sizes of one worker's queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    /// Buffers in the send pool.
+    pub send_buffers: u32,
+    /// Sends that may be outstanding on all QPs together, signalled or not.
+    pub send_budget: u32,
+    /// The most receives in each SRQ.
+    pub srq_depth: u32,
+}
+
+impl Plan {
+    /// Receives that may be out of the SRQ, being read, and so must not be promised to peers.
+    pub const RECEIVE_SLACK: u32 = POLL_BATCH as u32;
+
+    pub(super) fn receive_room(&self) -> u32 {
+        QpKind::ALL.len() as u32 * self.srq_depth
+    }
+
+    /// Room for everything that could complete at once, however many QPs there are.
+    pub(super) fn cq_entries(&self) -> u32 {
+        self.receive_room() + self.send_budget + DRAIN_MARKERS
+    }
+}
+
+/// Part of a budget, given back on drop.
+#[derive(Debug)]
+pub(super) struct Charge {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.used.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+fn lockable_bytes() -> Option<usize> {
+    let exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt)?;
+    usize::try_from(limit).ok()
+}
+
+fn kib(bytes: usize) -> String {
+    format!("{} KiB", bytes.div_ceil(1024))
+}
+
+fn shortage(action: String, limit: usize) -> DeviceError {
+    let cause = format!("the locked-memory limit is {}; raise `ulimit -l`", kib(limit));
+    DeviceError::exhausted(action, cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn adapter() -> DeviceInfo {
+        DeviceInfo {
+            name: "mlx5_0".into(),
+            max_cq_entries: 32767,
+            max_srq_depth: 32767,
+            max_qp_depth: 32768,
+            xrc: true,
+            multicast: true,
+            pins_memory: true,
+        }
+    }
+
+    #[test]
+    fn too_little_lockable_memory_names_the_need_the_limit_and_the_remedy() {
+        let error = Budget::with_limit(&adapter(), Some(64 << 10), 1).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "cannot pin the 768 KiB that Verbline needs on mlx5_0: \
+             the locked-memory limit is 64 KiB; raise `ulimit -l`"
+        );
+    }
+
+    #[test]
+    fn every_plan_fits_its_limit_and_the_largest_cq() {
+        for (limit, workers) in [(LEAST_PER_WORKER, 1), (8 << 20, 1), (8 << 20, 10), (1 << 40, 4)] {
+            let plan =
+                Budget::with_limit(&adapter(), Some(limit), workers).unwrap().plan(&adapter());
+            let buffers = (plan.send_buffers + plan.srq_depth) as usize * BUFFER_LEN;
+            let cq = plan.cq_entries().next_power_of_two() as usize * CQ_ENTRY_BYTES;
+            assert!((buffers + cq) * workers < limit, "{plan:?}");
+            assert!(plan.cq_entries() <= adapter().max_cq_entries, "{plan:?}");
+            assert!(plan.srq_depth >= 2 * Plan::RECEIVE_SLACK, "{plan:?}");
+        }
+    }
+
+    #[test]
+    fn a_dropped_charge_makes_room_again() {
+        let budget = Budget::with_limit(&adapter(), Some(1 << 20), 1).unwrap();
+        let first = budget.charge(1 << 20, "buffers").unwrap();
+        assert!(budget.charge(1, "a QP").unwrap_err().is_exhausted());
+        drop(first);
+        assert!(budget.charge(1, "a QP").is_ok());
+    }
+}

@@ -1,0 +1,289 @@
+//! One core's CQ on one device, and everything that shares it, behind a safe interface.
+//!
+//! The CQ cannot overrun, whatever the number of QPs: it has an entry for every receive that can
+//! be posted, for a budget that every send draws on, and for a fixed number of drain markers.
+
+mod budget;
+mod context;
+mod datagram;
+mod drain;
+mod pool;
+mod receive;
+mod send;
+mod supplier;
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::budget::CQ_ENTRY_BYTES;
+pub use self::budget::{Budget, Plan};
+use self::context::{Context, ContextTable, Key, Kind};
+pub use self::datagram::{Datagram, Source};
+pub use self::drain::Sweep;
+use self::pool::{BufferIndex, Pool};
+use self::receive::Receiver;
+pub use self::receive::{Received, SrqId};
+pub use self::send::{Destination, QpId, SendBuffer, SendTag};
+use self::send::{List, Sender};
+pub use self::supplier::{Ah, Qp, QpEnd, Srq, Supplier, connect};
+use crate::device::{Completion, CompletionQueue, Cq, CqSpec, Device, DeviceError, EventContext};
+use crate::device::{Purpose, QpAttributes, QpState, Result};
+
+/// The longest send on RC and XRC: 8 KiB of payload and room for headers. Not being a power of
+/// two also keeps the buffers' first lines from competing for one cache set.
+pub const BUFFER_LEN: usize = 8192 + 64;
+
+const POLL_BATCH: usize = 16;
+const DRAIN_MARKERS: u32 = 32;
+
+/// The three ways to reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum QpKind {
+    /// A QP for each connection.
+    Rc,
+    /// One QP for all peers.
+    Ud,
+    /// A send QP for each peer node.
+    Xrc,
+}
+
+impl QpKind {
+    /// Every kind, each at the index `kind as usize`.
+    pub const ALL: [Self; 3] = [Self::Rc, Self::Ud, Self::Xrc];
+}
+
+/// What polling finds.
+#[derive(Debug)]
+pub enum Event {
+    /// A message arrived.
+    Received(Received),
+    /// A send is over. One that did not succeed may or may not have arrived.
+    Sent {
+        /// As given to [`Queue::send`].
+        tag: SendTag,
+        /// On RC and XRC, that the peer's device has it; on UD, only that it left.
+        succeeded: bool,
+    },
+    /// A QP takes no more sends, and must be [drained](Queue::drain).
+    QpFailed {
+        /// Which.
+        qp: QpId,
+        /// Why, for people.
+        cause: Box<str>,
+    },
+    /// A QP has left the queue, and may be destroyed.
+    Drained(QpId),
+    /// The queue is unusable, and every QP must be drained.
+    BrokeDown(DeviceError),
+}
+
+/// What has happened on a queue so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Lists of sends handed to the device.
+    pub posts: u64,
+    /// Completions whose `wr_id` named no live request.
+    pub stale_completions: u64,
+    /// Sends that were retired without success.
+    pub flushed_sends: u64,
+    /// Receives that completed with an error.
+    pub failed_receives: u64,
+    /// Drains that ended with a reset.
+    pub drains_cut_short: u64,
+}
+
+/// Where a queue's resources are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// QPs, draining ones too.
+    pub qps: usize,
+    /// Send buffers that are reserved or with the device.
+    pub send_buffers_in_use: usize,
+    /// Sends that are reserved or outstanding, and markers that are.
+    pub send_slots_in_use: usize,
+    /// Receive buffers that exist.
+    pub receive_buffers: usize,
+    /// Those of them that are in an SRQ, or have a completion waiting.
+    pub receives_posted: usize,
+}
+
+/// One core's CQ on one device, with its QPs, SRQs and buffers.
+pub struct Queue {
+    // First, so that a software device has stopped before its buffers are freed.
+    cq: Cq,
+    batch: [Completion; POLL_BATCH],
+    batch_len: usize,
+    batch_handled: usize,
+    /// Bounded by the send budget and the number of QPs.
+    events: VecDeque<Event>,
+    swept: Sweep,
+
+    senders: ContextTable<Sender>,
+    qp_count: usize,
+    list: List,
+    free_slots: usize,
+    free_buffers: Vec<BufferIndex>,
+    send_pool: Pool,
+
+    receivers: ContextTable<Receiver>,
+    has_unposted_receives: bool,
+
+    draining: Vec<Key>,
+    free_markers: u32,
+
+    failure: Option<DeviceError>,
+    counters: Counters,
+    supplier: Arc<Supplier>,
+}
+
+impl Queue {
+    /// Makes a CQ and a send pool that fit this worker's share of `budget`.
+    pub fn open(device: &dyn Device, budget: &Arc<Budget>, context: EventContext) -> Result<Self> {
+        let plan = budget.plan(device.info());
+        let entries = plan.cq_entries();
+        let cq_ring = budget.charge_ring(entries + 1, CQ_ENTRY_BYTES, "a CQ")?;
+        let send_memory = plan.send_buffers as usize * BUFFER_LEN;
+        let (cq, factory) = device.create_cq(&CqSpec { entries, send_memory, context })?;
+        let supplier = Supplier { factory, budget: Arc::clone(budget), plan, _cq_ring: cq_ring };
+        let mut send_pool = Pool::new(Purpose::Send, BUFFER_LEN);
+        let free_buffers = send_pool.grow(plan.send_buffers, &supplier)?.rev().collect();
+        Ok(Self {
+            cq,
+            batch: [Completion::default(); POLL_BATCH],
+            batch_len: 0,
+            batch_handled: 0,
+            events: VecDeque::with_capacity(plan.send_budget.min(256) as usize),
+            swept: Sweep::default(),
+            senders: ContextTable::default(),
+            qp_count: 0,
+            list: List::new(),
+            free_slots: plan.send_budget as usize,
+            free_buffers,
+            send_pool,
+            receivers: ContextTable::default(),
+            has_unposted_receives: false,
+            draining: Vec::new(),
+            free_markers: DRAIN_MARKERS,
+            failure: None,
+            counters: Counters::default(),
+            supplier: Arc::new(supplier),
+        })
+    }
+
+    /// Makes this queue's QPs and SRQs, from any thread.
+    pub fn supplier(&self) -> &Arc<Supplier> {
+        &self.supplier
+    }
+
+    /// Takes one batch of completions from the CQ, unless the last is still being handled.
+    /// Returns whether [`next_event`](Self::next_event) has anything to do.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        if !self.draining.is_empty() {
+            self.advance_drains();
+        }
+        if self.batch_handled == self.batch_len && self.failure.is_none() {
+            self.post_receives();
+            match self.cq.poll(&mut self.batch) {
+                Ok(len) => {
+                    (self.batch_handled, self.batch_len) = (0, len);
+                    self.swept.times_emptied += u64::from(len < POLL_BATCH);
+                }
+                Err(cause) => self.break_down(cause),
+            }
+        }
+        self.batch_handled < self.batch_len || !self.events.is_empty()
+    }
+
+    /// The next thing that the last poll found.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Some(event);
+            }
+            let completion = *self.batch[..self.batch_len].get(self.batch_handled)?;
+            self.batch_handled += 1;
+            self.swept.completions += 1;
+            match Context::decode(completion.wr_id) {
+                Some(context @ Context { kind: Kind::Receive, .. }) => {
+                    if let Some(received) = self.complete_receive(context, completion) {
+                        return Some(Event::Received(received));
+                    }
+                }
+                Some(context @ Context { kind: Kind::Send, .. }) => {
+                    self.complete_send(context, completion.status);
+                }
+                Some(Context { kind: Kind::Marker, owner, .. }) => self.complete_marker(owner),
+                None => self.counters.stale_completions += 1,
+            }
+        }
+    }
+
+    /// See [`CompletionQueue::expedite`].
+    pub fn expedite(&mut self) {
+        self.cq.expedite();
+    }
+
+    /// Asks for a notification. Poll once more before sleeping.
+    pub fn arm(&mut self) {
+        if let Err(cause) = self.cq.arm() {
+            self.break_down(cause);
+        }
+    }
+
+    /// The last call before sleeping. Returns how soon to poll even without a notification.
+    pub fn prepare_sleep(&mut self) -> Option<Duration> {
+        if !self.events.is_empty() || self.drains_need_polling() {
+            return Some(Duration::ZERO);
+        }
+        self.failure.is_none().then(|| self.cq.prepare_sleep()).flatten()
+    }
+
+    /// Readable after a notification.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.cq.descriptor()
+    }
+
+    /// Consumes notifications, so that the descriptor is quiet again.
+    pub fn take_notifications(&mut self) {
+        if let Err(cause) = self.cq.take_notifications() {
+            self.break_down(cause);
+        }
+    }
+
+    /// Its sizes.
+    pub fn plan(&self) -> Plan {
+        self.supplier.plan
+    }
+
+    /// What has happened so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// Counts where every buffer and slot is.
+    pub fn census(&self) -> Census {
+        let markers = (DRAIN_MARKERS - self.free_markers) as usize;
+        Census {
+            qps: self.qp_count,
+            send_buffers_in_use: self.send_pool.len() as usize - self.free_buffers.len(),
+            send_slots_in_use: self.plan().send_budget as usize - self.free_slots + markers,
+            receive_buffers: self.receivers.owners().map(|each| each.pool.len() as usize).sum(),
+            receives_posted: self.receivers.owners().map(Receiver::posted).sum(),
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // Other threads may still hold these QPs, and none may use a CQ that nobody polls.
+        for sender in self.senders.owners() {
+            let _ = sender.qp.inner.modify(&QpAttributes::to(QpState::Reset));
+        }
+    }
+}

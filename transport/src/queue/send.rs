@@ -1,0 +1,315 @@
+//! A queue's send side: the shared budget and pool, list posts, and retirement.
+//!
+//! Every accepted send is retired exactly once, in order for its QP, by its own completion or a
+//! later one. The last request of each list is signalled, so none waits for further traffic.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::context::{Context, INDEX_MASK, Key, Kind};
+use super::drain::Phase;
+use super::pool::{BufferIndex, Holder, Loan};
+use super::supplier::{Ah, QKEY, Qp};
+use super::{Event, Queue};
+use crate::device::{CompletionQueue, DeviceError, QpHandle, QpNumber, Result, SendRequest, Span};
+use crate::device::{SrqNumber, Status, Target};
+
+/// A list is posted once it has this many requests,
+pub(super) const MAX_LIST_LEN: usize = 16;
+/// or this many bytes, so that the device can start on bulk data while more is being copied.
+const MAX_LIST_BYTES: usize = 16 << 10;
+
+/// Names a QP within its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QpId(pub(super) Key);
+
+/// The caller's own name for a send, returned when it is retired.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SendTag(pub u64);
+
+/// Where a send goes.
+#[derive(Clone, Debug)]
+pub enum Destination {
+    /// RC: to the connected QP.
+    Connected,
+    /// XRC: to this SRQ on the connected node.
+    Srq(SrqNumber),
+    /// UD: to this QP on that port.
+    Datagram(Arc<Ah>, QpNumber),
+}
+
+impl Destination {
+    #[inline]
+    pub(super) fn target(&self) -> Target {
+        match *self {
+            Self::Connected => Target::Connected,
+            Self::Srq(number) => Target::Srq(number),
+            Self::Datagram(ref ah, qp) => {
+                Target::Datagram { ah: ah.inner.handle(), qp, qkey: QKEY }
+            }
+        }
+    }
+}
+
+/// A buffer to write one send in, with a slot reserved on its QP and in the CQ.
+#[derive(Debug)]
+#[must_use = "the reservation is lost unless it is sent or cancelled"]
+pub struct SendBuffer {
+    loan: Loan,
+    qp: QpId,
+}
+
+impl SendBuffer {
+    /// All [`BUFFER_LEN`](super::BUFFER_LEN) bytes, holding whatever was last sent from them.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.loan.bytes_mut()
+    }
+}
+
+pub(super) struct Outstanding {
+    tag: SendTag,
+    /// `None` if the device copied the payload during the post.
+    buffer: Option<BufferIndex>,
+    _ah: Option<Arc<Ah>>,
+}
+
+pub(super) struct Sender {
+    pub handle: QpHandle,
+    pub phase: Phase,
+    max_inline: u32,
+    /// Slots and buffers that it holds, reservations included, and the most slots that it may.
+    slots: u32,
+    buffers: u32,
+    max_slots: u32,
+    pub outstanding: VecDeque<Outstanding>,
+    /// The sequence number of the first in `outstanding`.
+    oldest: u32,
+    pub qp: Arc<Qp>,
+}
+
+/// Requests for one QP that have yet to be posted.
+#[derive(Default)]
+pub(super) struct List {
+    qp: Option<Key>,
+    requests: Vec<SendRequest>,
+    bytes: usize,
+    /// Buffers that are free again once the post returns.
+    inlined: Vec<BufferIndex>,
+}
+
+impl List {
+    pub fn new() -> Self {
+        let (requests, inlined) =
+            (Vec::with_capacity(MAX_LIST_LEN), Vec::with_capacity(MAX_LIST_LEN));
+        Self { requests, inlined, ..Self::default() }
+    }
+}
+
+/// Whether a QP that holds `held` of something may take one of the `free`. Alone it gets a
+/// quarter, and each further stalled QP a quarter of what is left, so some always remains.
+#[inline]
+fn within_share(held: u32, free: usize) -> bool {
+    free > if held == 0 { 0 } else { 3 * (held as usize + 1) }
+}
+
+impl Queue {
+    /// Takes charge of a QP that has reached RTS, until it has been [drained](Self::drain).
+    pub fn add_qp(&mut self, qp: Arc<Qp>) -> Result<QpId> {
+        assert!(Arc::ptr_eq(&qp.supplier, &self.supplier), "the QP is of another queue");
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        // One slot is kept for the drain marker.
+        let max_slots = qp.send_depth.min(qp.inner.send_depth()) - 1;
+        let sender = Sender {
+            handle: qp.inner.handle(),
+            phase: Phase::Active,
+            max_inline: qp.inner.max_inline(),
+            slots: 0,
+            buffers: 0,
+            max_slots,
+            outstanding: VecDeque::with_capacity(max_slots as usize),
+            oldest: 0,
+            qp,
+        };
+        let full = || DeviceError::exhausted("add a QP", "the context table is full");
+        let key = self.senders.insert(sender).ok_or_else(full)?;
+        self.qp_count += 1;
+        Ok(QpId(key))
+    }
+
+    /// Reserves all that one send needs. `None` if the QP has failed, or has its share already
+    /// and must wait for a [`Event::Sent`].
+    #[inline]
+    pub fn reserve(&mut self, qp: QpId) -> Option<SendBuffer> {
+        let sender = self.senders.get_mut(qp.0)?;
+        let allowed = matches!(sender.phase, Phase::Active)
+            && sender.slots < sender.max_slots
+            && within_share(sender.slots, self.free_slots)
+            && within_share(sender.buffers, self.free_buffers.len());
+        if !allowed {
+            self.make_room();
+            return None;
+        }
+        let loan = self.send_pool.lend(self.free_buffers.pop()?, Holder::Pool)?;
+        sender.slots += 1;
+        sender.buffers += 1;
+        self.free_slots -= 1;
+        Some(SendBuffer { loan, qp })
+    }
+
+    /// Only posted sends can ever free a slot.
+    #[cold]
+    fn make_room(&mut self) {
+        self.post_sends();
+        self.cq.expedite();
+    }
+
+    /// Gives up a reservation.
+    pub fn cancel(&mut self, SendBuffer { loan, qp }: SendBuffer) {
+        self.free_buffers.push(self.send_pool.take_back(loan, Holder::Pool).0);
+        self.free_slots += 1;
+        if let Some(sender) = self.senders.get_mut(qp.0) {
+            sender.slots -= 1;
+            sender.buffers -= 1;
+        }
+    }
+
+    /// Accepts the buffer's first `len` bytes; exactly one [`Event::Sent`] will follow. They may
+    /// wait in a list until [`post_sends`](Self::post_sends).
+    #[inline]
+    pub fn send(&mut self, buffer: SendBuffer, len: usize, to: &Destination, tag: SendTag) {
+        let owner = buffer.qp.0;
+        if self.list.qp != Some(owner) {
+            self.post_sends();
+        }
+        let sender = self.senders.get_mut(owner);
+        let Some(sender) = sender.filter(|sender| matches!(sender.phase, Phase::Active)) else {
+            self.cancel(buffer);
+            return self.events.push_back(Event::Sent { tag, succeeded: false });
+        };
+        let ah = match to {
+            Destination::Datagram(ah, _) => {
+                assert!(Arc::ptr_eq(&ah.supplier, &self.supplier), "the AH is of another queue");
+                Some(Arc::clone(ah))
+            }
+            Destination::Connected | Destination::Srq(_) => None,
+        };
+        assert!(len <= buffer.loan.bytes().len(), "the send is longer than its buffer");
+        let (index, whole) = self.send_pool.take_back(buffer.loan, Holder::Device);
+        let inline = len <= sender.max_inline as usize;
+        if inline {
+            sender.buffers -= 1;
+            self.list.inlined.push(index);
+        }
+        let sequence = sender.oldest.wrapping_add(sender.outstanding.len() as u32);
+        let buffer = (!inline).then_some(index);
+        sender.outstanding.push_back(Outstanding { tag, buffer, _ah: ah });
+        self.list.qp = Some(owner);
+        self.list.bytes += len;
+        self.list.requests.push(SendRequest {
+            wr_id: Context { kind: Kind::Send, owner, index: sequence }.encode(),
+            span: Span { len: len as u32, ..whole },
+            target: to.target(),
+            signalled: false,
+            inline,
+        });
+        if self.list.requests.len() == MAX_LIST_LEN || self.list.bytes >= MAX_LIST_BYTES {
+            self.post_sends();
+        }
+    }
+
+    /// Hands the waiting list to the device.
+    #[inline]
+    pub fn post_sends(&mut self) {
+        if let Some(owner) = self.list.qp.take() {
+            self.post_list(owner);
+        }
+    }
+
+    fn post_list(&mut self, owner: Key) {
+        let sender = self.senders.get(owner).expect("a QP's list is posted before it drains");
+        if let Some(last) = self.list.requests.last_mut() {
+            last.signalled = true;
+        }
+        // SAFETY: the sender keeps the QP alive and its outstanding sends their address handles,
+        // all checked to be this CQ's. The pool has each buffer down as the device's, and lends
+        // it again only after this call if it is inline, or else once the send is retired.
+        let outcome = unsafe { self.cq.post_send(sender.handle, &self.list.requests) };
+        self.counters.posts += 1;
+        self.list.requests.clear();
+        self.list.bytes = 0;
+        while let Some(index) = self.list.inlined.pop() {
+            self.free_buffer(index);
+        }
+        if let Err(error) = outcome {
+            // Capacity is tracked here, so a refusal never means "try again". The drain retires
+            // those that were posted and those that were not alike.
+            self.fail_qp(owner, || error.cause.to_string());
+        }
+    }
+
+    #[inline]
+    fn free_buffer(&mut self, index: BufferIndex) {
+        self.send_pool.hand_over(index, Holder::Pool);
+        self.free_buffers.push(index);
+    }
+
+    #[inline]
+    pub(super) fn complete_send(&mut self, Context { owner, index, .. }: Context, status: Status) {
+        let finished = self.senders.get(owner).and_then(|sender| {
+            let position = (index.wrapping_sub(sender.oldest) & INDEX_MASK) as usize;
+            (position < sender.outstanding.len()).then_some(position + 1)
+        });
+        let Some(count) = finished else {
+            self.counters.stale_completions += 1;
+            return;
+        };
+        if status != Status::SUCCESS {
+            self.fail_qp(owner, || status.to_string());
+        }
+        // After a failure the silent ones before it count as failed too: a device need not
+        // report each unsignalled send that it flushes.
+        self.retire(owner, count, status == Status::SUCCESS);
+    }
+
+    /// Ends a QP's oldest `count` sends, which the device must have finished with.
+    #[inline]
+    pub(super) fn retire(&mut self, owner: Key, count: usize, succeeded: bool) {
+        for _ in 0..count {
+            let Some(sender) = self.senders.get_mut(owner) else { return };
+            let Some(Outstanding { tag, buffer, .. }) = sender.outstanding.pop_front() else {
+                return;
+            };
+            sender.oldest = sender.oldest.wrapping_add(1);
+            sender.slots -= 1;
+            self.free_slots += 1;
+            if let Some(index) = buffer {
+                sender.buffers -= 1;
+                self.free_buffer(index);
+            }
+            self.counters.flushed_sends += u64::from(!succeeded);
+            self.events.push_back(Event::Sent { tag, succeeded });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::within_share;
+
+    #[test]
+    fn one_qp_gets_a_quarter_and_a_dozen_stalled_ones_leave_some() {
+        let mut free = 256;
+        let shares = [(); 12].map(|()| {
+            let mut held = 0;
+            while within_share(held, free) {
+                (held, free) = (held + 1, free - 1);
+            }
+            held
+        });
+        assert_eq!(shares[0], 64);
+        assert!(free > 0, "{shares:?}");
+    }
+}

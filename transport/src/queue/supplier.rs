@@ -1,0 +1,189 @@
+//! Makes the QPs, SRQs and address handles of one queue, on whichever thread can afford to wait.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::budget::{Budget, Charge, Plan, SEND_SLOT_BYTES, SRQ_SLOT_BYTES};
+use super::{Destination, QpKind};
+use crate::device::{AckTimeout, Address, AddressHandle, DeviceError, EventContext, Factory};
+use crate::device::{LocalPort, Membership, Memory, Mtu, Path, Psn, Purpose, QKey, QpAttributes};
+use crate::device::{QpNumber, QpSpec, QpState, QpType, QueuePair, Receives, Result, Retries};
+use crate::device::{RnrTimer, SharedReceiveQueue, SrqNumber, SrqSpec};
+
+/// Each includes the slot kept for the drain marker. Adapters round up to a power of two.
+const RC_SEND_DEPTH: u32 = 32;
+const SHARED_SEND_DEPTH: u32 = 128;
+/// Enough for small messages, while an mlx5 send slot stays within 256 bytes.
+const WANTED_INLINE: u32 = 188;
+
+/// About four seconds in all: heartbeats find a dead peer, so this need only outlast congestion.
+/// An empty SRQ is waited for without limit here, and bounded by the caller's stall deadline.
+const RETRIES: Retries = Retries { timeout: AckTimeout(17), count: 6, rnr_count: 7 };
+/// 160 µs.
+const RNR_TIMER: RnrTimer = RnrTimer(8);
+
+/// The key of every UD QP. Multicast groups impose it, and a QP has only one.
+pub(super) const QKEY: QKey = QKey::RDMA_CM;
+
+/// What one end of an RC or XRC connection must know about the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QpEnd {
+    /// Its port.
+    pub address: Address,
+    /// That port's MTU.
+    pub mtu: Mtu,
+    /// Its QP.
+    pub qp: QpNumber,
+    /// The first sequence number that it sends.
+    pub psn: Psn,
+}
+
+/// Takes a new RC or XRC QP to RTS, connected to `remote`. `psn` is its own first.
+pub fn connect(
+    qp: &dyn QueuePair,
+    qp_type: QpType,
+    local: &LocalPort,
+    psn: Psn,
+    remote: &QpEnd,
+) -> Result<()> {
+    let (path, mtu) = (local.path_to(&remote.address), local.mtu.min(remote.mtu));
+    qp.modify(&QpAttributes::init_connected())?;
+    qp.modify(&QpAttributes::ready_to_receive(
+        qp_type, path, mtu, remote.qp, remote.psn, RNR_TIMER,
+    ))?;
+    qp.modify(&QpAttributes::ready_to_send(qp_type, psn, RETRIES))
+}
+
+/// The control-plane side of a [`Queue`](super::Queue).
+#[derive(Debug)]
+pub struct Supplier {
+    pub(super) factory: Arc<dyn Factory>,
+    pub(super) budget: Arc<Budget>,
+    pub(super) plan: Plan,
+    pub(super) _cq_ring: Charge,
+}
+
+impl Supplier {
+    /// Makes an empty SRQ for QPs of one kind.
+    pub fn create_srq(self: &Arc<Self>, kind: QpKind, context: EventContext) -> Result<Arc<Srq>> {
+        let depth = self.plan.srq_depth;
+        let ring = self.budget.charge_ring(depth + 1, SRQ_SLOT_BYTES, "an SRQ")?;
+        let inner =
+            self.factory.create_srq(&SrqSpec { depth, xrc: kind == QpKind::Xrc, context })?;
+        Ok(Arc::new(Srq { inner, kind, supplier: Arc::clone(self), _ring: ring }))
+    }
+
+    /// Makes an RC QP that receives through `srq`. It must be [connected](Qp::connect).
+    pub fn create_rc_qp(self: &Arc<Self>, srq: &Srq, context: EventContext) -> Result<Arc<Qp>> {
+        self.create_qp(QpType::Rc, Some(srq), Destination::Connected, context)
+    }
+
+    /// Makes an XRC send QP. It must be [connected](Qp::connect).
+    pub fn create_xrc_qp(self: &Arc<Self>, context: EventContext) -> Result<Arc<Qp>> {
+        self.create_qp(QpType::XrcSend, None, Destination::Srq(SrqNumber::default()), context)
+    }
+
+    /// Makes a UD QP, ready to send, that receives through `srq`.
+    pub fn create_ud_qp(
+        self: &Arc<Self>,
+        srq: &Srq,
+        local: &LocalPort,
+        context: EventContext,
+    ) -> Result<Arc<Qp>> {
+        // Providers dereference a marker's address handle although nothing will be sent.
+        let ah = self.create_ah(&local.path_to(&local.address))?;
+        let marker = Destination::Datagram(ah, QpNumber::default());
+        let qp = self.create_qp(QpType::Ud, Some(srq), marker, context)?;
+        qp.inner.modify(&QpAttributes::init_datagram(QKEY))?;
+        qp.inner.modify(&QpAttributes::to(QpState::Rtr))?;
+        qp.inner.modify(&QpAttributes::ready_to_send(QpType::Ud, Psn::default(), RETRIES))?;
+        Ok(qp)
+    }
+
+    fn create_qp(
+        self: &Arc<Self>,
+        qp_type: QpType,
+        srq: Option<&Srq>,
+        marker: Destination,
+        context: EventContext,
+    ) -> Result<Arc<Qp>> {
+        if srq.is_some_and(|srq| (srq.kind == QpKind::Ud) != (qp_type == QpType::Ud)) {
+            return Err(DeviceError::invalid("create a QP", "its SRQ is for another kind of QP"));
+        }
+        let send_depth = if qp_type == QpType::Rc { RC_SEND_DEPTH } else { SHARED_SEND_DEPTH };
+        let ring = self.budget.charge_ring(send_depth, SEND_SLOT_BYTES, "a QP")?;
+        let receives = srq.map_or(Receives::None, |srq| Receives::Shared(Arc::clone(&srq.inner)));
+        let spec = QpSpec { qp_type, send_depth, receives, max_inline: WANTED_INLINE, context };
+        let inner = self.factory.create_qp(&spec)?;
+        let supplier = Arc::clone(self);
+        Ok(Arc::new(Qp { inner, qp_type, send_depth, marker, supplier, _ring: ring }))
+    }
+
+    /// Resolves a path for datagrams.
+    pub fn create_ah(self: &Arc<Self>, path: &Path) -> Result<Arc<Ah>> {
+        Ok(Arc::new(Ah { inner: self.factory.create_ah(path)?, supplier: Arc::clone(self) }))
+    }
+
+    pub(super) fn allocate(
+        &self,
+        len: usize,
+        purpose: Purpose,
+    ) -> Result<(Box<dyn Memory>, Charge)> {
+        let charge = self.budget.charge(len, "buffers")?;
+        Ok((self.factory.allocate(len, purpose)?, charge))
+    }
+}
+
+/// A QP made for one queue. Whoever drops the last reference pays for destroying it.
+#[derive(Debug)]
+pub struct Qp {
+    pub(super) inner: Arc<dyn QueuePair>,
+    pub(super) qp_type: QpType,
+    pub(super) send_depth: u32,
+    /// Where its drain marker is addressed.
+    pub(super) marker: Destination,
+    pub(super) supplier: Arc<Supplier>,
+    _ring: Charge,
+}
+
+impl Qp {
+    /// Its number on the device.
+    pub fn number(&self) -> QpNumber {
+        self.inner.number()
+    }
+
+    /// See [`connect`].
+    pub fn connect(&self, local: &LocalPort, psn: Psn, remote: &QpEnd) -> Result<()> {
+        connect(&*self.inner, self.qp_type, local, psn, remote)
+    }
+
+    /// Joins a UD QP to a multicast group. May block briefly.
+    pub fn join(&self, group: IpAddr, local: &LocalPort) -> Result<Box<dyn Membership>> {
+        Arc::clone(&self.inner).join(group, local)
+    }
+}
+
+/// An SRQ made for one queue.
+#[derive(Debug)]
+pub struct Srq {
+    pub(super) inner: Arc<dyn SharedReceiveQueue>,
+    pub(super) kind: QpKind,
+    pub(super) supplier: Arc<Supplier>,
+    _ring: Charge,
+}
+
+impl Srq {
+    /// The number that XRC senders address it by, if it is for XRC.
+    pub fn number(&self) -> Option<SrqNumber> {
+        self.inner.number()
+    }
+}
+
+/// An address handle made for one queue. Each send holds it until it is retired.
+#[derive(Debug)]
+pub struct Ah {
+    pub(super) inner: Box<dyn AddressHandle>,
+    pub(super) supplier: Arc<Supplier>,
+}
