@@ -1,7 +1,7 @@
 //! The device that drives libibverbs: InfiniBand and RoCE adapters, and Soft-RoCE.
 //!
 //! libibverbs may be called from any thread, and its objects must be destroyed children first.
-//! So each object here is one [`owned::Owned`] pointer followed by references to its parents, and
+//! So each object here is one `Owned` pointer followed by references to its parents, and
 //! Rust's order of dropping fields does the rest.
 
 #[doc(hidden)]
