@@ -41,6 +41,9 @@ impl<F: Fabric> QueuePair for SoftQp<F> {
 
     fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         attributes.check(self.spec.qp_type, self.status.state())?;
+        if attributes.state == QpState::Reset {
+            self.status.reset_requested();
+        }
         self.status.apply(attributes);
         self.home.command(Command::ModifyQp(self.slot, *attributes));
         Ok(())

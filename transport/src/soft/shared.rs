@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -75,6 +75,8 @@ impl fmt::Debug for DeviceState {
 pub(super) struct QpStatus {
     pub context: EventContext,
     word: AtomicU64,
+    /// Changes to RESET that the QP's engine has yet to carry out.
+    resets_in_the_mail: AtomicU32,
 }
 
 const STATES: [QpState; 6] = {
@@ -92,7 +94,7 @@ fn peer_bits(peer: QpNumber, psn: Psn) -> u64 {
 
 impl QpStatus {
     pub fn new(context: EventContext) -> Self {
-        Self { context, word: AtomicU64::new(0) }
+        Self { context, word: AtomicU64::new(0), resets_in_the_mail: AtomicU32::new(0) }
     }
 
     pub fn state(&self) -> QpState {
@@ -114,6 +116,23 @@ impl QpStatus {
         let (Ok(before) | Err(before)) =
             self.word.fetch_update(Ordering::AcqRel, Ordering::Acquire, change);
         STATES[(before & STATE_MASK) as usize]
+    }
+
+    /// Comes before the change is applied, whose ordering then publishes it.
+    pub fn reset_requested(&self) {
+        self.resets_in_the_mail.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn reset_carried_out(&self) {
+        self.resets_in_the_mail.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    /// Shows a failure that the engine found, unless the owner has reset the QP since.
+    pub fn fail(&self) {
+        let _ = self.word.fetch_update(Ordering::AcqRel, Ordering::Acquire, |word| {
+            let current = self.resets_in_the_mail.load(Ordering::Relaxed) == 0;
+            current.then_some(word & !STATE_MASK | QpState::Error as u64)
+        });
     }
 
     pub fn mark_destroyed(&self) {

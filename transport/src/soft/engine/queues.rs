@@ -146,12 +146,13 @@ impl Qp {
         if attributes.state == QpState::Reset {
             let Self { qp_type, send_depth, receive_depth, srq, .. } = *self;
             let status = Arc::clone(&self.status);
+            status.reset_carried_out();
             *self =
                 Self::new(self.number, NewQp { qp_type, send_depth, receive_depth, srq, status });
         }
         if self.state == QpState::Error {
             // The QP failed while this change was on its way, and only RESET ends that.
-            self.status.apply(&QpAttributes::to(QpState::Error));
+            self.status.fail();
             return;
         }
         self.state = attributes.state;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::completions::Completions;
 use super::queues::{Attempts, Payload, Progress, Qp, Wqe};
 use super::{Engine, no_such_queue};
-use crate::device::{Completion, DeviceError, EventKind, PostError, QpAttributes, QpState, QpType};
+use crate::device::{Completion, DeviceError, EventKind, PostError, QpState, QpType};
 use crate::device::{Result, SendRequest, Span, SrqNumber, Status, Target};
 use crate::soft::device::MTU;
 use crate::soft::link::{Endpoint, LinkHint, Links, MAX_INLINE, MAX_MESSAGE, Outgoing, Peer};
@@ -152,7 +152,7 @@ impl<L: Links> Engine<L> {
         self.links.withdraw(slot);
         qp.state = QpState::Error;
         qp.resume_at = None;
-        qp.status.apply(&QpAttributes::to(QpState::Error));
+        qp.status.fail();
         let (mut gap, mut cause_reported) = (false, false);
         while let Some(send) = qp.sends.front() {
             let status = match send.progress {

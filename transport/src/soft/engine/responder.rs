@@ -60,7 +60,7 @@ impl Queues {
     #[cold]
     fn break_qp(&mut self, slot: Slot) {
         if let Some(qp) = self.qps.get(slot) {
-            qp.status.apply(&QpAttributes::to(QpState::Error));
+            qp.status.fail();
             self.broken.push(slot);
         }
     }
