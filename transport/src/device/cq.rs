@@ -14,6 +14,8 @@ pub struct Cq(pub(crate) AnyCq);
 pub(crate) enum AnyCq {
     Verbs(crate::verbs::VerbsCq),
     Shm(Box<Engine<ShmLinks>>),
+    #[cfg(feature = "sim")]
+    Sim(crate::soft::sim::SimCq),
 }
 
 macro_rules! dispatch {
@@ -21,6 +23,8 @@ macro_rules! dispatch {
         match $any {
             AnyCq::Verbs($cq) => $call,
             AnyCq::Shm($cq) => $call,
+            #[cfg(feature = "sim")]
+            AnyCq::Sim($cq) => $call,
         }
     };
 }

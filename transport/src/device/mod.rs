@@ -46,6 +46,8 @@ pub struct DeviceInfo {
     pub multicast: bool,
     /// Whether buffers and rings count against the locked-memory limit.
     pub pins_memory: bool,
+    /// A locked-memory limit that stands in for the process's own, as on a simulated host.
+    pub lockable_bytes: Option<usize>,
 }
 
 /// One open port of a device, with its protection domain and its private XRC domain.

@@ -31,7 +31,8 @@ pub struct Budget {
 impl Budget {
     /// A budget for `workers` queues on a device, within the locked-memory limit if it binds.
     pub fn fit(device: &DeviceInfo, workers: usize) -> Result<Arc<Self>> {
-        Self::with_limit(device, device.pins_memory.then(lockable_bytes).flatten(), workers)
+        let limit = || device.lockable_bytes.or_else(lockable_bytes);
+        Self::with_limit(device, device.pins_memory.then(limit).flatten(), workers)
     }
 
     /// A budget under a given limit.
@@ -158,6 +159,7 @@ mod tests {
             xrc: true,
             multicast: true,
             pins_memory: true,
+            lockable_bytes: None,
         }
     }
 

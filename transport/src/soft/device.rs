@@ -4,10 +4,12 @@ use std::any::Any;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use parking_lot::Mutex;
 
 use super::Engine;
+use super::adapter::{Claim, Resource};
 use super::link::{Endpoint, Fabric, Links, Slot, destination};
 use super::objects::{SoftAh, SoftMemory, SoftQp, SoftSrq, XrcRecvQp};
 use super::shared::{Command, DeviceState, NewQp, Numbers, QpStatus};
@@ -30,47 +32,58 @@ pub(super) struct Context<F> {
     pub fabric: Arc<F>,
     pub state: Arc<DeviceState>,
     pub xrc_slots: Mutex<Numbers>,
+    pub joins: AtomicU32,
+    info: DeviceInfo,
     endpoints: Mutex<Numbers>,
 }
 
 #[derive(Debug)]
 pub(super) struct SoftDevice<F> {
-    info: DeviceInfo,
-    context: Arc<Context<F>>,
+    pub context: Arc<Context<F>>,
 }
 
 impl<F: Fabric> SoftDevice<F> {
     pub fn new(fabric: F) -> Self {
-        let info = DeviceInfo {
+        let info = fabric.describe(DeviceInfo {
             name: fabric.name().to_owned(),
             max_cq_entries: MAX_CQ_ENTRIES,
             max_srq_depth: MAX_SRQ_DEPTH,
             max_qp_depth: MAX_QP_DEPTH,
             xrc: true,
-            multicast: false,
+            multicast: true,
             pins_memory: false,
-        };
+            lockable_bytes: None,
+        });
         let fabric = Arc::new(fabric);
         let announcer = Arc::clone(&fabric);
-        let state = DeviceState::new(fabric.address().gid, move || announcer.wake_device());
+        let state = DeviceState::new(fabric.address().gid, fabric.habits(), move || {
+            announcer.wake_device()
+        });
         let context = Context {
             fabric,
             state: Arc::new(state),
             xrc_slots: Mutex::default(),
+            joins: AtomicU32::new(0),
+            info,
             endpoints: Mutex::default(),
         };
-        Self { info, context: Arc::new(context) }
+        Self { context: Arc::new(context) }
     }
 }
 
 impl<F: Fabric> Device for SoftDevice<F> {
     fn info(&self) -> &DeviceInfo {
-        &self.info
+        &self.context.info
     }
 
     fn local_port(&self, _near: Option<IpAddr>) -> Result<LocalPort> {
         let address = self.context.fabric.address();
-        Ok(LocalPort { address, gid_index: 0, mtu: MTU, requires_grh: false })
+        Ok(LocalPort {
+            address,
+            gid_index: 0,
+            mtu: self.context.state.habits.mtu,
+            requires_grh: false,
+        })
     }
 
     fn check_reach(&self, _local: &LocalPort, remote: &Address) -> Result<()> {
@@ -78,7 +91,8 @@ impl<F: Fabric> Device for SoftDevice<F> {
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<(Cq, Arc<dyn Factory>)> {
-        check_size("a CQ", spec.entries, MAX_CQ_ENTRIES)?;
+        check_size("a CQ", spec.entries, self.info().max_cq_entries)?;
+        let claim = self.context.fabric.claim(Resource::Cq(*spec))?;
         let index = self.context.endpoints.lock().take(MAX_ENDPOINTS).ok_or_else(|| {
             DeviceError::exhausted("create a CQ", format!("a device has {MAX_ENDPOINTS} at most"))
         })?;
@@ -88,6 +102,7 @@ impl<F: Fabric> Device for SoftDevice<F> {
             commands: Arc::default(),
             qp_slots: Mutex::default(),
             srq_slots: Mutex::default(),
+            _claim: claim,
         });
         let (links, lendable) =
             self.context.fabric.open_endpoint(home.endpoint, spec.send_memory)?;
@@ -97,10 +112,11 @@ impl<F: Fabric> Device for SoftDevice<F> {
     }
 
     fn create_xrc_recv_qp(&self, context: EventContext) -> Result<Arc<dyn QueuePair>> {
+        let _claim = self.context.fabric.claim(Resource::XrcRecvQp(context))?;
         let slot = take_slot(&self.context.xrc_slots, "an XRC receive QP")?;
         let status = Arc::new(QpStatus::new(context));
         self.context.state.xrc_recv_qps.lock().insert(slot, Arc::clone(&status));
-        Ok(Arc::new(XrcRecvQp { context: Arc::clone(&self.context), slot, status }))
+        Ok(Arc::new(XrcRecvQp { context: Arc::clone(&self.context), slot, status, _claim }))
     }
 
     fn event_descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -122,6 +138,7 @@ pub(super) struct Home<F> {
     pub commands: Arc<Mailbox<Command>>,
     pub qp_slots: Mutex<Numbers>,
     pub srq_slots: Mutex<Numbers>,
+    _claim: Claim,
 }
 
 impl<F: Fabric> Home<F> {
@@ -172,38 +189,48 @@ impl<F: Fabric> Factory for SoftFactory<F> {
             }
         };
         check_size("a QP", spec.send_depth.max(receive_depth), MAX_QP_DEPTH)?;
+        let _claim = self.home.context.fabric.claim(Resource::Qp(spec))?;
         let slot = take_slot(&self.home.qp_slots, "a QP")?;
         let status = Arc::new(QpStatus::new(spec.context));
         let (qp_type, send_depth) = (spec.qp_type, spec.send_depth);
         let new = NewQp { qp_type, send_depth, receive_depth, srq, status: Arc::clone(&status) };
         self.home.commands.push(Command::CreateQp(slot, new));
-        Ok(Arc::new(SoftQp { home: Arc::clone(&self.home), slot, spec: spec.clone(), status }))
+        Ok(Arc::new(SoftQp {
+            home: Arc::clone(&self.home),
+            slot,
+            spec: spec.clone(),
+            status,
+            _claim,
+        }))
     }
 
     fn create_srq(&self, spec: &SrqSpec) -> Result<Arc<dyn SharedReceiveQueue>> {
         let SrqSpec { depth, xrc, context } = *spec;
         check_size("an SRQ", depth, MAX_SRQ_DEPTH)?;
+        let _claim = self.home.context.fabric.claim(Resource::Srq(*spec))?;
         let slot = take_slot(&self.home.srq_slots, "an SRQ")?;
         self.home.commands.push(Command::CreateSrq { slot, depth, xrc, context });
-        Ok(Arc::new(SoftSrq { home: Arc::clone(&self.home), slot, xrc }))
+        Ok(Arc::new(SoftSrq { home: Arc::clone(&self.home), slot, xrc, _claim }))
     }
 
     fn create_ah(&self, path: &Path) -> Result<Box<dyn AddressHandle>> {
+        self.home.context.fabric.permit("create an address handle")?;
         Ok(Box::new(SoftAh(destination(path))))
     }
 
     fn allocate(&self, len: usize, purpose: Purpose) -> Result<Box<dyn Memory>> {
+        let _claim = self.home.context.fabric.claim(Resource::Memory(len))?;
         if let (Purpose::Send, Some(lendable)) = (purpose, &self.lendable) {
             let mut lent = self.lent.lock();
             if lendable.len().saturating_sub(*lent) >= len {
                 let range = *lent..*lent + len;
                 *lent = range.end.next_multiple_of(rustix::param::page_size());
-                return Ok(Box::new(SoftMemory { mapping: Arc::clone(lendable), range }));
+                return Ok(Box::new(SoftMemory { mapping: Arc::clone(lendable), range, _claim }));
             }
         }
         let mapping = Mapping::anonymous(len)
             .map_err(|error| DeviceError::os(format!("allocate {len} bytes"), error))?;
-        Ok(Box::new(SoftMemory { mapping: Arc::new(mapping), range: 0..len }))
+        Ok(Box::new(SoftMemory { mapping: Arc::new(mapping), range: 0..len, _claim }))
     }
 }
 

@@ -6,7 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Engine;
-use crate::device::{Address, Cq, Gid, Lid, Path, QpNumber, Result, RnrTimer, Span, SrqNumber};
+use super::adapter::{Claim, Habits, Resource};
+use super::device::MTU;
+use super::multicast::{Member, Subscriber};
+use crate::device::{Address, Completion, Cq, DeviceInfo, GRH_LEN, Gid, Lid, Mtu, Path, QpNumber};
+use crate::device::{Result, RnrTimer, Span, SrqNumber};
 use crate::mapping::Mapping;
 
 /// The longest inline send.
@@ -70,6 +74,29 @@ pub(crate) fn destination(path: &Path) -> Gid {
     path.gid.unwrap_or_else(|| gid_of_lid(path.lid))
 }
 
+/// An InfiniBand global route header.
+#[inline]
+pub(crate) fn route_header(source: Gid, destination: Gid, payload_len: usize) -> [u8; GRH_LEN] {
+    const IP_VERSION_6: u8 = 0x60;
+    const NEXT_HEADER_IBA: u8 = 0x1b;
+    const HOP_LIMIT: u8 = 64;
+    let [len_high, len_low] = (payload_len as u16).to_be_bytes();
+    let mut header = [0; GRH_LEN];
+    header[..8].copy_from_slice(&[
+        IP_VERSION_6,
+        0,
+        0,
+        0,
+        len_high,
+        len_low,
+        NEXT_HEADER_IBA,
+        HOP_LIMIT,
+    ]);
+    header[8..24].copy_from_slice(&source.0);
+    header[24..].copy_from_slice(&destination.0);
+    header
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Service {
     Rc,
@@ -83,7 +110,7 @@ pub(crate) struct Route {
     pub service: Service,
     pub source: QpNumber,
     pub destination: QpNumber,
-    /// XRC only.
+    /// On XRC, the SRQ. On UD, the ticket of a multicast member, or zero.
     pub srq: SrqNumber,
     /// The Q_Key on UD. Otherwise the connection's first PSN, which tells it from an earlier
     /// connection between the same QP numbers; order is the link's business.
@@ -126,7 +153,7 @@ pub(crate) struct Outgoing<'a> {
     pub peer: &'a Peer,
     pub route: &'a Route,
     pub payload: Span,
-    /// `None` for a datagram, which gets no verdict and whose payload is copied at once.
+    /// `None` for a datagram that gets no verdict, and whose payload is copied at once.
     pub tag: Option<Tag>,
 }
 
@@ -153,6 +180,16 @@ pub(crate) trait Incoming {
     ///
     /// `to` must be writable for [`len`](Self::len) bytes.
     unsafe fn copy_to(&self, to: *mut u8) -> bool;
+
+    /// The bytes that precede a datagram which was sent to `destination`.
+    #[inline]
+    fn header(&self, destination: Gid) -> [u8; GRH_LEN] {
+        route_header(self.source(), destination, self.len())
+    }
+
+    /// The last word on the fields that differ between adapters.
+    #[inline]
+    fn amend(&self, _completion: &mut Completion) {}
 }
 
 /// The engine's receiving half, as a link sees it.
@@ -166,6 +203,14 @@ pub(crate) trait Responder {
 /// [rewinds](Verdict::rewinds), every later one sent before [`settle`](Self::settle) reports it
 /// is [skipped](Verdict::Skipped), so a retry is never overtaken.
 pub(crate) trait Links: Send + Sized + 'static {
+    /// Whether a datagram to one QP has a tag too, and is "delivered" once it has left the port.
+    const PACES_DATAGRAMS: bool = false;
+
+    #[inline]
+    fn mtu(&self) -> Mtu {
+        MTU
+    }
+
     /// Takes a packet, opening the link to its peer if need be. Never waits for the peer.
     ///
     /// # Safety
@@ -229,4 +274,27 @@ pub(crate) trait Fabric: Debug + Send + Sync + 'static {
 
     /// Does the work that belongs to no engine, without blocking.
     fn serve(&self);
+
+    /// Enters a group until the claim is dropped. The subscriber hears who is in it before this
+    /// returns, and after each change.
+    fn join(self: Arc<Self>, group: Gid, member: Member, subscriber: Subscriber) -> Result<Claim>;
+
+    /// What the device says of itself, given the most that an engine can do.
+    fn describe(&self, most: DeviceInfo) -> DeviceInfo {
+        most
+    }
+
+    fn habits(&self) -> Habits {
+        Habits::default()
+    }
+
+    /// Asked before a call that makes nothing.
+    fn permit(&self, _action: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Asked before anything is made, which then holds the claim for as long as it lives.
+    fn claim(&self, _resource: Resource) -> Result<Claim> {
+        Ok(Box::new(()))
+    }
 }

@@ -3,11 +3,15 @@
 //! Each CQ is an engine that does, when it is polled, what an adapter does by itself. All verbs
 //! behaviour lives in that engine; a link only carries packets and verdicts between two engines.
 
+mod adapter;
 mod device;
 mod engine;
 mod link;
+mod multicast;
 mod objects;
 mod shared;
 pub mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
 
 pub(crate) use engine::Engine;

@@ -5,8 +5,10 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::adapter::Claim;
 use super::device::{Context, Home};
-use super::link::{Endpoint, Fabric, MAX_INLINE, Slot};
+use super::link::{Endpoint, Fabric, Slot};
+use super::multicast::SoftMembership;
 use super::shared::{Command, QpStatus};
 use crate::device::{AddressHandle, AhHandle, DeviceError, Gid, LocalKey, LocalPort, Membership};
 use crate::device::{Memory, QpAttributes, QpHandle, QpNumber, QpSpec, QpState, QpType, QueuePair};
@@ -20,6 +22,7 @@ pub(super) struct SoftQp<F: Fabric> {
     /// Also keeps the QP's SRQ alive.
     pub spec: QpSpec,
     pub status: Arc<QpStatus>,
+    pub _claim: Claim,
 }
 
 impl<F: Fabric> QueuePair for SoftQp<F> {
@@ -36,10 +39,11 @@ impl<F: Fabric> QueuePair for SoftQp<F> {
     }
 
     fn max_inline(&self) -> u32 {
-        MAX_INLINE as u32
+        self.home.context.state.habits.max_inline
     }
 
     fn modify(&self, attributes: &QpAttributes) -> Result<()> {
+        self.home.context.fabric.permit("modify a QP")?;
         attributes.check(self.spec.qp_type, self.status.state())?;
         if attributes.state == QpState::Reset {
             self.status.reset_requested();
@@ -54,7 +58,7 @@ impl<F: Fabric> QueuePair for SoftQp<F> {
     }
 
     fn join(self: Arc<Self>, group: IpAddr, _local: &LocalPort) -> Result<Box<dyn Membership>> {
-        Err(DeviceError::unsupported(format!("join {group}"), "this device has no multicast"))
+        Ok(Box::new(SoftMembership::join(self, group)?))
     }
 }
 
@@ -71,6 +75,7 @@ pub(super) struct XrcRecvQp<F> {
     pub context: Arc<Context<F>>,
     pub slot: Slot,
     pub status: Arc<QpStatus>,
+    pub _claim: Claim,
 }
 
 impl<F: Fabric> QueuePair for XrcRecvQp<F> {
@@ -91,6 +96,7 @@ impl<F: Fabric> QueuePair for XrcRecvQp<F> {
     }
 
     fn modify(&self, attributes: &QpAttributes) -> Result<()> {
+        self.context.fabric.permit("modify a QP")?;
         attributes.check(QpType::XrcRecv, self.status.state())?;
         self.status.apply(attributes);
         Ok(())
@@ -118,6 +124,7 @@ pub(super) struct SoftSrq<F: Fabric> {
     pub home: Arc<Home<F>>,
     pub slot: Slot,
     pub xrc: bool,
+    pub _claim: Claim,
 }
 
 impl<F: Fabric> SharedReceiveQueue for SoftSrq<F> {
@@ -166,6 +173,7 @@ impl AddressHandle for SoftAh {
 pub(super) struct SoftMemory {
     pub mapping: Arc<Mapping>,
     pub range: Range<usize>,
+    pub _claim: Claim,
 }
 
 impl Memory for SoftMemory {

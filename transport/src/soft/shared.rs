@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::adapter::Habits;
 use super::link::{Route, Slot, Verdict};
+use super::multicast::{Group, Ticket};
 use crate::device::{AsyncEvent, EventContext, EventKind, Gid, Psn, QpAttributes, QpNumber};
 use crate::device::{QpState, QpType, RnrTimer};
 
@@ -24,6 +26,7 @@ pub(super) enum Command {
     CreateSrq { slot: Slot, depth: u32, xrc: bool, context: EventContext },
     ArmSrqLimit(Slot, u32),
     DestroySrq(Slot),
+    SetGroup(Ticket, Option<Group>),
 }
 
 pub(super) struct NewQp {
@@ -37,15 +40,26 @@ pub(super) struct NewQp {
 /// State of the whole device.
 pub(super) struct DeviceState {
     pub gid: Gid,
+    pub habits: Habits,
     pub xrc_recv_qps: Mutex<BTreeMap<Slot, Arc<QpStatus>>>,
     events: Mutex<VecDeque<AsyncEvent>>,
     announce_event: Box<dyn Fn() + Send + Sync>,
 }
 
 impl DeviceState {
-    pub fn new(gid: Gid, announce_event: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn new(
+        gid: Gid,
+        habits: Habits,
+        announce_event: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
         let announce_event = Box::new(announce_event);
-        Self { gid, xrc_recv_qps: Mutex::default(), events: Mutex::default(), announce_event }
+        Self {
+            gid,
+            habits,
+            xrc_recv_qps: Mutex::default(),
+            events: Mutex::default(),
+            announce_event,
+        }
     }
 
     #[cold]

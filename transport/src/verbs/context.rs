@@ -113,6 +113,7 @@ impl Context {
             xrc: xrc.is_some(),
             multicast: attr.max_mcast_grp > 0,
             pins_memory: true,
+            lockable_bytes: None,
         };
         let (inline_limits, cqs_made) = Default::default();
         Ok(Self { xrc, pd, adapter, port, info, inline_limits, cqs_made })

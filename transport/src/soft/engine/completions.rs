@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::queues::{Qp, Table};
 use crate::device::{Completion, CqSpec, DeviceError, EventContext, EventKind, Result};
+use crate::device::{QpNumber, Status};
 use crate::soft::link::{Slot, Tag};
 use crate::soft::shared::DeviceState;
 
@@ -16,7 +17,7 @@ pub(super) struct Completions {
     entries: VecDeque<(Completion, Option<Tag>)>,
     capacity: usize,
     overrun: bool,
-    context: EventContext,
+    pub context: EventContext,
     device: Arc<DeviceState>,
 }
 
@@ -41,8 +42,17 @@ impl Completions {
         }
     }
 
-    /// A QP's entries outlive it, but must not free slots of the next QP in its place.
-    pub fn disown(&mut self, qp: Slot) {
+    /// Whether an unsignalled send that ends with this failure gets an entry.
+    #[cold]
+    pub fn reports_unsignalled(&self, failure: Status) -> bool {
+        failure != Status::FLUSHED || self.device.habits.reports_unsignalled_flushes
+    }
+
+    /// A QP's entries may outlive it, but must not free slots of the next QP in its place.
+    pub fn disown(&mut self, qp: Slot, number: QpNumber) {
+        if self.device.habits.purges_completions {
+            self.entries.retain(|(completion, _)| completion.qp != number);
+        }
         for (_, retires) in &mut self.entries {
             retires.take_if(|tag| tag.qp == qp);
         }

@@ -4,6 +4,8 @@ mod completions;
 mod queues;
 mod requester;
 mod responder;
+#[cfg(feature = "sim")]
+mod simulated;
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
@@ -15,6 +17,7 @@ use self::queues::{Qp, Srq, Table};
 use self::responder::Receiver;
 use super::device::Home;
 use super::link::{Endpoint, Fabric, Links, Slot, Tag, Verdict};
+use super::multicast::Groups;
 use super::shared::{Command, DeviceState, QpStatus};
 use crate::Mailbox;
 use crate::device::{Completion, CompletionQueue, CqSpec, DeviceError, PostError, QpAttributes};
@@ -39,6 +42,7 @@ struct Queues {
     srqs: Table<Srq>,
     /// A cache of the device's table, which is behind a lock.
     xrc_recv_qps: Table<Arc<QpStatus>>,
+    groups: Groups,
     completions: Completions,
     /// QPs that an arriving packet broke, to be flushed once the link lets go.
     broken: Vec<Slot>,
@@ -54,6 +58,7 @@ impl<L: Links> Engine<L> {
             qps: Table::default(),
             srqs: Table::default(),
             xrc_recv_qps: Table::default(),
+            groups: Groups::default(),
             completions: Completions::new(spec, Arc::clone(device)),
             broken: Vec::new(),
         };
@@ -98,6 +103,7 @@ impl<L: Links> Engine<L> {
                     }
                 }
                 Command::DestroySrq(slot) => self.queues.srqs.remove(slot),
+                Command::SetGroup(ticket, group) => self.queues.groups.set(ticket, group),
             }
         }
     }
@@ -117,7 +123,7 @@ impl<L: Links> Engine<L> {
     fn forget_work(&mut self, slot: Slot) {
         self.links.withdraw(slot);
         self.stalled.retain(|&stalled| stalled != slot);
-        self.queues.completions.disown(slot);
+        self.queues.completions.disown(slot, QpNumber::new(self.queues.endpoint.number(slot)));
     }
 }
 

@@ -33,6 +33,12 @@ impl<T> Table<T> {
         }
     }
 
+    #[cfg(feature = "sim")]
+    pub fn slots_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<Slot> {
+        let entries = (0..=u16::MAX).map(Slot).zip(&self.0);
+        entries.filter_map(|(slot, entry)| wanted(entry.as_ref()?).then_some(slot)).collect()
+    }
+
     #[inline]
     pub fn get(&self, slot: Slot) -> Option<&T> {
         self.0.get(slot.index())?.as_ref()

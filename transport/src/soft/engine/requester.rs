@@ -6,10 +6,10 @@ use super::completions::Completions;
 use super::queues::{Attempts, Payload, Progress, Qp, Wqe};
 use super::{Engine, no_such_queue};
 use crate::device::{Completion, DeviceError, EventKind, PostError, QpState, QpType};
-use crate::device::{Result, SendRequest, Span, SrqNumber, Status, Target};
-use crate::soft::device::MTU;
+use crate::device::{QpNumber, Result, SendRequest, Span, SrqNumber, Status, Target};
 use crate::soft::link::{Endpoint, LinkHint, Links, MAX_INLINE, MAX_MESSAGE, Outgoing, Peer};
 use crate::soft::link::{Refusal, Route, Service, Slot, Tag, Verdict};
+use crate::soft::multicast::Groups;
 use crate::soft::objects::SoftAh;
 
 const RNR_FOR_EVER: u8 = 7;
@@ -42,8 +42,9 @@ impl<L: Links> Engine<L> {
             } else if qp.stalled {
                 Progress::Waiting
             } else {
+                let (links, groups) = (&mut self.links, &self.queues.groups);
                 // SAFETY: the caller keeps the span readable and unchanged.
-                unsafe { transmit(&mut self.links, &peer, &route, request.span, tag, &mut qp.hint) }
+                unsafe { transmit(links, groups, &peer, &route, request.span, tag, &mut qp.hint) }
             };
             any_done |= matches!(progress, Progress::Done(_));
             if progress == Progress::Waiting && !std::mem::replace(&mut qp.stalled, true) {
@@ -115,10 +116,11 @@ impl<L: Links> Engine<L> {
             if send.progress == Progress::Waiting {
                 let tag = Tag { qp: slot, sequence: qp.first_send.wrapping_add(position as u32) };
                 let (span, hint) = (send.payload.span(), &mut qp.hint);
+                let (links, groups) = (&mut self.links, &self.queues.groups);
                 // SAFETY: an inline payload is the engine's own and short enough to be copied at
                 // once; the poster of any other keeps it unchanged until it is retired.
                 send.progress =
-                    unsafe { transmit(&mut self.links, &send.peer, &send.route, span, tag, hint) };
+                    unsafe { transmit(links, groups, &send.peer, &send.route, span, tag, hint) };
                 if send.progress == Progress::Waiting {
                     return false;
                 }
@@ -168,7 +170,9 @@ impl<L: Links> Engine<L> {
         }
         qp.flush_receives(&mut self.queues.completions);
         if qp.srq.is_some() {
-            self.queues.device.raise(EventKind::LastWqeReached, Some(qp.status.context));
+            for _ in 0..self.queues.device.habits.last_wqe_events {
+                self.queues.device.raise(EventKind::LastWqeReached, Some(qp.status.context));
+            }
         }
     }
 }
@@ -178,7 +182,7 @@ fn report(qp: &mut Qp, slot: Slot, status: Status, completions: &mut Completions
     let Some(send) = qp.sends.pop_front() else { return };
     let tag = Tag { qp: slot, sequence: qp.first_send };
     qp.first_send = qp.first_send.wrapping_add(1);
-    if send.signalled || status != Status::SUCCESS {
+    if send.signalled || (status != Status::SUCCESS && completions.reports_unsignalled(status)) {
         let completion =
             Completion { wr_id: send.wr_id, status, qp: qp.number, ..Completion::default() };
         completions.push(completion, Some(tag));
@@ -273,8 +277,9 @@ unsafe fn keep(request: &SendRequest) -> Payload {
 ///
 /// `payload` must be readable, and stay unchanged while in flight if longer than [`MAX_INLINE`].
 #[inline]
-unsafe fn transmit(
-    links: &mut impl Links,
+unsafe fn transmit<L: Links>(
+    links: &mut L,
+    groups: &Groups,
     peer: &Peer,
     route: &Route,
     payload: Span,
@@ -282,15 +287,21 @@ unsafe fn transmit(
     hint: &mut LinkHint,
 ) -> Progress {
     let reliable = route.service != Service::Ud;
-    if payload.len as usize > if reliable { MAX_MESSAGE } else { MTU.bytes() } {
+    if payload.len as usize > if reliable { MAX_MESSAGE } else { links.mtu().bytes() } {
         return Progress::Done(Status::LOCAL_LENGTH);
     }
-    let packet = Outgoing { peer, route, payload, tag: reliable.then_some(tag) };
+    if !reliable && route.destination == QpNumber::MULTICAST {
+        // SAFETY: the caller vouches for the payload, and its length was just checked.
+        unsafe { groups.fan_out(links, peer.gid, route, payload) };
+        return Progress::Done(Status::SUCCESS);
+    }
+    let answered = reliable || L::PACES_DATAGRAMS;
+    let packet = Outgoing { peer, route, payload, tag: answered.then_some(tag) };
     // SAFETY: the caller vouches for the payload, and its length was just checked.
     match unsafe { links.send(&packet, hint) } {
         // A datagram that finds no room is lost, as in a switch. Waiting would let one stalled
         // peer hold up the QP that all peers share.
-        _ if !reliable => Progress::Done(Status::SUCCESS),
+        _ if !answered => Progress::Done(Status::SUCCESS),
         Ok(()) => Progress::InFlight,
         Err(Refusal::Full) => Progress::Waiting,
         Err(Refusal::Unreachable) => Progress::Done(Status::RETRY_EXCEEDED),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Queues;
-use crate::device::{Completion, EventKind, GRH_LEN, Gid, QpAttributes, QpNumber, QpState, QpType};
+use crate::device::{Completion, EventKind, GRH_LEN, QpAttributes, QpNumber, QpState, QpType};
 use crate::device::{RecvRequest, RnrTimer, Status};
 use crate::soft::link::{Endpoint, Incoming, Responder, Service, Slot, Verdict, lid_of_gid};
 use crate::soft::shared::QpStatus;
@@ -108,7 +108,11 @@ impl Queues {
             return Err(Verdict::Unreachable);
         }
         let source = qp.srq.map_or(Source::Qp(slot), Source::Srq);
-        let header = route_header(packet.source(), self.device.gid, packet.len());
+        let destination = match route.srq.get() {
+            0 => self.device.gid,
+            _ => self.groups.group_of(route).ok_or(Verdict::Unreachable)?,
+        };
+        let header = packet.header(destination);
         self.deliver(source, RnrTimer(0), packet, Some(&header))
     }
 
@@ -139,7 +143,7 @@ impl Queues {
         }
         self.consume_buffer(source);
         let route = packet.route();
-        let completion = Completion {
+        let mut completion = Completion {
             wr_id,
             status: if fits { Status::SUCCESS } else { Status::LOCAL_LENGTH },
             qp: route.destination,
@@ -148,6 +152,7 @@ impl Queues {
             source_lid: lid_of_gid(packet.source()),
             has_grh: header.is_some(),
         };
+        packet.amend(&mut completion);
         self.completions.push(completion, None);
         if fits { Ok(()) } else { Err(Verdict::Invalid) }
     }
@@ -173,27 +178,4 @@ impl Queues {
         }
         buffer
     }
-}
-
-/// An InfiniBand global route header.
-#[inline]
-fn route_header(source: Gid, destination: Gid, payload_len: usize) -> [u8; GRH_LEN] {
-    const IP_VERSION_6: u8 = 0x60;
-    const NEXT_HEADER_IBA: u8 = 0x1b;
-    const HOP_LIMIT: u8 = 64;
-    let [len_high, len_low] = (payload_len as u16).to_be_bytes();
-    let mut header = [0; GRH_LEN];
-    header[..8].copy_from_slice(&[
-        IP_VERSION_6,
-        0,
-        0,
-        0,
-        len_high,
-        len_low,
-        NEXT_HEADER_IBA,
-        HOP_LIMIT,
-    ]);
-    header[8..24].copy_from_slice(&source.0);
-    header[24..].copy_from_slice(&destination.0);
-    header
 }

@@ -5,6 +5,7 @@
 //! receiver straight from the sender's send memory, which it has mapped read-only.
 
 mod bell;
+mod groups;
 mod inbound;
 mod links;
 #[cfg(all(test, loom))]

@@ -15,13 +15,16 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use zerocopy::FromBytes;
 
 use super::bell::Bell;
+use super::groups::Groups;
 use super::inbound::Inbound;
 use super::links::ShmLinks;
 use super::memory::{self, Shared};
 use super::socket::{Hello, Listener, Message, Socket};
 use crate::device::{Address, DeviceError, Gid, LinkLayer, Result};
 use crate::mapping::{Access, Mapping};
+use crate::soft::adapter::Claim;
 use crate::soft::link::{Endpoint, Fabric, lid_of_gid};
+use crate::soft::multicast::{Member, Subscriber};
 use crate::{Mailbox, Signal};
 
 /// Sockets that have yet to say hello. Beyond this the oldest is dropped.
@@ -32,7 +35,8 @@ const MAX_NOTICES: usize = 4096;
 /// Epoll keys of the port; those below 256 are endpoints with a hung-up link.
 const LISTENER: u64 = 256;
 const SIGNAL: u64 = 257;
-const FIRST_UNINTRODUCED: u64 = 258;
+const GROUPS: u64 = 258;
+const FIRST_UNINTRODUCED: u64 = 259;
 
 pub(super) enum Notice {
     Accepted(Box<Inbound>),
@@ -140,6 +144,7 @@ pub(super) struct Port {
     epoll: Arc<OwnedFd>,
     stations: Mutex<BTreeMap<Endpoint, Weak<Station>>>,
     unintroduced: Mutex<BTreeMap<u64, Socket>>,
+    groups: Arc<Groups>,
 }
 
 impl Port {
@@ -150,8 +155,8 @@ impl Port {
         let on_arrival = EventFlags::IN | EventFlags::ET;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), on_arrival)?;
         epoll::add(&epoll, &signal, EventData::new_u64(SIGNAL), EventFlags::IN)?;
-        let (stations, unintroduced) = Default::default();
-        Ok(Self { gid, listener, signal, epoll: Arc::new(epoll), stations, unintroduced })
+        let (stations, unintroduced, groups) = Default::default();
+        Ok(Self { gid, listener, signal, epoll: Arc::new(epoll), stations, unintroduced, groups })
     }
 
     fn station(&self, endpoint: Endpoint) -> Option<Arc<Station>> {
@@ -260,15 +265,27 @@ impl Fabric for Port {
         Some(self.epoll.as_fd())
     }
 
+    fn join(self: Arc<Self>, group: Gid, member: Member, subscriber: Subscriber) -> Result<Claim> {
+        let on_knock = EventFlags::IN | EventFlags::ET;
+        let watch = |door: BorrowedFd<'_>| {
+            Ok(epoll::add(&self.epoll, door, EventData::new_u64(GROUPS), on_knock)?)
+        };
+        let joined = self.groups.join(group, member, subscriber, watch);
+        joined.map_err(|error| DeviceError::os(format!("join {}", group.to_ip()), error))
+    }
+
     fn serve(&self) {
         for_each_ready(&self.epoll, |key| match key {
             ..LISTENER => {
                 if let Some(station) = self.station(Endpoint(key as u8)) {
                     station.notify(Notice::HungUp);
                 }
+                // A member that is killed says no goodbye.
+                self.groups.refresh();
             }
             LISTENER => self.accept_all(),
             SIGNAL => self.signal.clear(),
+            GROUPS => self.groups.answer_knocks(),
             _ => {
                 let socket = self.unintroduced.lock().remove(&key);
                 if let Some(socket) = socket {

@@ -3,6 +3,7 @@
 //! Its name is abstract, so it vanishes with its process and is visible only within one network
 //! namespace. Both ends check that the other belongs to the same user.
 
+use std::fmt::Display;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,8 +14,6 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAd
 use rustix::net::{SocketFlags, SocketType};
 use rustix::process::geteuid;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
-use crate::device::Gid;
 
 const MAX_FILES: usize = 3;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -35,9 +34,12 @@ impl Hello {
     pub const LAYOUT: u32 = u32::from_le_bytes(*b"vbl1");
 }
 
-fn name(gid: Gid) -> io::Result<SocketAddrUnix> {
-    let name = format!("verbline/{}/{gid}", geteuid().as_raw());
-    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+pub(super) fn full_name(name: impl Display) -> String {
+    format!("verbline/{}/{name}", geteuid().as_raw())
+}
+
+fn address(name: impl Display) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(full_name(name).as_bytes())?)
 }
 
 fn open() -> io::Result<OwnedFd> {
@@ -48,9 +50,9 @@ fn open() -> io::Result<OwnedFd> {
 pub(super) struct Listener(OwnedFd);
 
 impl Listener {
-    pub fn bind(gid: Gid) -> io::Result<Self> {
+    pub fn bind(name: impl Display) -> io::Result<Self> {
         let socket = open()?;
-        net::bind(&socket, &name(gid)?)?;
+        net::bind(&socket, &address(name)?)?;
         net::listen(&socket, 4096)?;
         Ok(Self(socket))
     }
@@ -78,9 +80,9 @@ pub(super) struct Socket(OwnedFd);
 
 impl Socket {
     /// Never waits: the kernel queues the connection for the peer to accept.
-    pub fn dial(gid: Gid) -> io::Result<Self> {
+    pub fn dial(name: impl Display) -> io::Result<Self> {
         let socket = open()?;
-        net::connect(&socket, &name(gid)?)?;
+        net::connect(&socket, &address(name)?)?;
         Self::of_same_user(socket)
     }
 

@@ -1,0 +1,163 @@
+//! One engine's end of the simulated network.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::SimCq;
+use super::arrival::Arrival;
+use super::lane::{Lane, LaneKey};
+use super::port::Port;
+use super::wire::{Body, Frame, Packet, Station};
+use crate::device::{AnyCq, Cq, Mtu, Retries};
+use crate::soft::Engine;
+use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Service, Slot};
+use crate::soft::link::{Tag, Verdict, lid_of_gid};
+
+pub(crate) struct SimLinks {
+    pub(super) port: Arc<Port>,
+    pub(super) station: Station,
+    /// What the network has brought since the engine last ran.
+    pub(super) arrived: Option<Frame>,
+    /// The limits of each QP that has posted.
+    pub(super) retries: BTreeMap<Slot, Retries>,
+    lanes: BTreeMap<LaneKey, Lane>,
+    /// Datagrams, and when each will have left the port.
+    leaving: VecDeque<(Duration, Tag)>,
+    verdicts: Vec<(Tag, Verdict)>,
+}
+
+impl SimLinks {
+    pub(super) fn new(port: Arc<Port>, station: Station) -> Self {
+        let (arrived, retries, lanes, leaving, verdicts) = Default::default();
+        Self { port, station, arrived, retries, lanes, leaving, verdicts }
+    }
+
+    /// When there will next be something to settle, if nothing arrives.
+    pub(super) fn next_due(&self) -> Option<Duration> {
+        let departure = self.leaving.front().map(|&(at, _)| at);
+        self.lanes.values().filter_map(Lane::deadline).chain(departure).min()
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.port.world.wire.lock().now
+    }
+
+    fn transmit(&self, peer: &Peer, body: Body) -> Duration {
+        let mut wire = self.port.world.wire.lock();
+        let to = wire.find(peer.gid).map(|port| Station { port, endpoint: peer.endpoint });
+        wire.send(Frame { from: self.station, body }, to)
+    }
+
+    fn resend_overdue(&mut self, now: Duration) {
+        let mut again = Vec::new();
+        self.lanes.retain(|&(_, peer), lane| {
+            if lane.deadline().is_some_and(|deadline| deadline <= now) {
+                let packets = lane.time_out(now, &mut self.verdicts);
+                again.extend(packets.into_iter().map(|numbered| (peer, numbered)));
+            }
+            !lane.is_over()
+        });
+        for (peer, numbered) in again {
+            self.transmit(&peer, Body::Reliable(numbered));
+        }
+    }
+}
+
+impl Links for SimLinks {
+    const PACES_DATAGRAMS: bool = true;
+
+    fn mtu(&self) -> Mtu {
+        self.port.profile.mtu
+    }
+
+    unsafe fn send(&mut self, outgoing: &Outgoing<'_>, _: &mut LinkHint) -> Result<(), Refusal> {
+        let Outgoing { peer, route, payload, tag } = *outgoing;
+        // SAFETY: the caller says that the payload is readable.
+        let payload = unsafe { std::slice::from_raw_parts(payload.start, payload.len as usize) };
+        let packet = Packet { route: *route, payload: payload.into() };
+        if let Some(tag) = tag.filter(|_| route.service != Service::Ud) {
+            let retries = *self.retries.get(&tag.qp).ok_or(Refusal::Unreachable)?;
+            let (key, now) = ((tag.qp, *peer), self.elapsed());
+            let lane = self.lanes.entry(key).or_insert_with(|| Lane::new(key, retries, now));
+            let numbered = lane.push(tag, packet);
+            self.transmit(peer, Body::Reliable(numbered));
+        } else {
+            // No port's own GID spells a LID, so one that does stands for a path without a GID.
+            let (source, has_grh) = (self.port.address, lid_of_gid(peer.gid).0 == 0);
+            let left = self.transmit(peer, Body::Datagram { packet, source, has_grh });
+            self.leaving.extend(tag.map(|tag| (left, tag)));
+        }
+        Ok(())
+    }
+
+    fn announce(&mut self) {}
+
+    fn withdraw(&mut self, qp: Slot) {
+        self.lanes.retain(|&(slot, _), _| slot != qp);
+        self.leaving.retain(|(_, tag)| tag.qp != qp);
+        self.verdicts.retain(|(tag, _)| tag.qp != qp);
+    }
+
+    fn settle(&mut self, _promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>) {
+        let now = self.elapsed();
+        self.resend_overdue(now);
+        verdicts.append(&mut self.verdicts);
+        while let Some((_, tag)) = self.leaving.pop_front_if(|(at, _)| *at <= now) {
+            verdicts.push((tag, Verdict::Delivered));
+        }
+    }
+
+    /// Like an adapter, takes what has arrived whether or not the CQ has room.
+    fn receive(&mut self, _limit: usize, responder: &mut impl Responder) {
+        let Some(Frame { from, body }) = self.arrived.take() else { return };
+        let mut accept = |packet: &Packet, datagram| {
+            let garbage = self.port.garbage();
+            let verdict = responder.accept(&Arrival { packet, datagram, garbage });
+            if let Verdict::NoBuffer(_) = verdict {
+                self.port.count(|counters| match datagram {
+                    Some(_) => counters.datagrams_without_buffer += 1,
+                    None => counters.rnr_naks += 1,
+                });
+            }
+            verdict
+        };
+        match body {
+            Body::Datagram { packet, source, has_grh } => {
+                accept(&packet, Some((source, has_grh)));
+            }
+            Body::Reliable(numbered) => {
+                if let Some(ack) = numbered.arrive(|packet| accept(packet, None)) {
+                    let frame = Frame { from: self.station, body: Body::Ack(ack) };
+                    self.port.world.wire.lock().send(frame, Some(from));
+                }
+            }
+            Body::Ack(ack) => {
+                let now = self.elapsed();
+                if let Some(lane) = self.lanes.get_mut(&ack.key()) {
+                    lane.acknowledge(&ack, now, &mut self.verdicts);
+                }
+            }
+        }
+    }
+
+    /// The network runs every timer, so nothing depends on the owner waking.
+    fn prepare_sleep(&mut self) -> Option<Duration> {
+        None
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn take_notifications(&mut self) {}
+
+    fn now(&self) -> Instant {
+        self.port.world.start + self.elapsed()
+    }
+
+    fn erase(engine: Engine<Self>) -> Cq {
+        Cq(AnyCq::Sim(SimCq::new(engine)))
+    }
+}

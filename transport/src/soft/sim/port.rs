@@ -1,0 +1,248 @@
+//! A simulated device's port, and its books: what exists, what is pinned and what will fail.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use super::Profile;
+use super::arrival::Garbage;
+use super::links::SimLinks;
+use super::network::World;
+use super::wire::{PortId, Station};
+use crate::device::{
+    Address, DeviceError, DeviceInfo, EventContext, Gid, QpType, Receives, Result,
+};
+use crate::mapping::Mapping;
+use crate::soft::adapter::{Claim, Habits, Resource};
+use crate::soft::link::{Endpoint, Fabric};
+use crate::soft::multicast::{Member, Subscriber};
+
+/// What a device holds now, and what has gone wrong on it so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// RC QPs.
+    pub rc_qps: usize,
+    /// UD QPs.
+    pub ud_qps: usize,
+    /// XRC send QPs.
+    pub xrc_send_qps: usize,
+    /// XRC receive QPs.
+    pub xrc_recv_qps: usize,
+    /// SRQs of both kinds.
+    pub srqs: usize,
+    /// CQs.
+    pub cqs: usize,
+    /// Bytes that count against the locked-memory limit.
+    pub pinned_bytes: usize,
+    /// Reliable packets that found no receive buffer here.
+    pub rnr_naks: u64,
+    /// Datagrams that found none.
+    pub datagrams_without_buffer: u64,
+    /// CQs that overran.
+    pub cq_overruns: u64,
+    /// Calls that could have been made to fail.
+    pub calls: u64,
+}
+
+/// Something that an async event can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Element {
+    Cq,
+    Qp(QpType),
+    Srq,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Books {
+    pub counters: Counters,
+    /// The value of `counters.calls` at which one fails.
+    pub failing_call: Option<u64>,
+    /// By the call that made them.
+    pub elements: BTreeMap<u64, (Element, EventContext)>,
+}
+
+#[derive(Debug)]
+pub(super) struct Port {
+    pub world: Arc<World>,
+    pub id: PortId,
+    pub address: Address,
+    pub profile: Profile,
+    pub books: Mutex<Books>,
+    pub dead: AtomicBool,
+    name: String,
+}
+
+impl Port {
+    pub fn new(world: Arc<World>, profile: Profile) -> Self {
+        let id = world.wire.lock().plug_in(|lid| profile.addressing.address(lid), profile.mtu);
+        let (address, name) = (profile.addressing.address(id.lid()), format!("sim{}", id.0));
+        Self { world, id, address, profile, books: Mutex::default(), dead: false.into(), name }
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.dead.load(Ordering::Relaxed)
+    }
+
+    pub fn count(&self, change: impl FnOnce(&mut Counters)) {
+        change(&mut self.books.lock().counters);
+    }
+
+    pub fn garbage(&self) -> Garbage {
+        Garbage(if self.profile.garbage { self.world.wire.lock().rng.u64(..) } else { 0 })
+    }
+
+    pub fn permit(&self, action: &str) -> Result<()> {
+        let mut books = self.books.lock();
+        books.counters.calls += 1;
+        if self.is_dead() {
+            Err(DeviceError::new(libc::EIO, action, format!("{} has failed", self.name)))
+        } else if books.failing_call == Some(books.counters.calls) {
+            Err(DeviceError::new(libc::EIO, action, "the simulation made this call fail"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// What making a resource is called, what it is to events, and what mlx5 would pin for it.
+fn appraise(resource: Resource<'_>) -> (&'static str, Option<(Element, EventContext)>, usize) {
+    let ring =
+        |entries: u32, entry_bytes: usize| entries.next_power_of_two() as usize * entry_bytes;
+    match resource {
+        Resource::Cq(cq) => {
+            ("create a CQ", Some((Element::Cq, cq.context)), ring(cq.entries + 1, 64))
+        }
+        Resource::Qp(qp) => {
+            let receives =
+                if let Receives::Private(depth) = qp.receives { ring(depth, 16) } else { 0 };
+            let element = (Element::Qp(qp.qp_type), qp.context);
+            ("create a QP", Some(element), ring(qp.send_depth, 256) + receives)
+        }
+        Resource::XrcRecvQp(context) => {
+            ("create an XRC receive QP", Some((Element::Qp(QpType::XrcRecv), context)), 0)
+        }
+        Resource::Srq(srq) => {
+            ("create an SRQ", Some((Element::Srq, srq.context)), ring(srq.depth + 1, 32))
+        }
+        Resource::Memory(len) => ("register memory", None, len),
+    }
+}
+
+fn needs_xrc(resource: Resource<'_>) -> bool {
+    match resource {
+        Resource::Qp(qp) => qp.qp_type == QpType::XrcSend,
+        Resource::Srq(srq) => srq.xrc,
+        Resource::XrcRecvQp(_) => true,
+        Resource::Cq(_) | Resource::Memory(_) => false,
+    }
+}
+
+#[derive(Debug)]
+struct Entry {
+    port: Arc<Port>,
+    call: u64,
+    pinned: usize,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let mut books = self.port.books.lock();
+        books.elements.remove(&self.call);
+        books.counters.pinned_bytes -= self.pinned;
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SimFabric(pub Arc<Port>);
+
+impl Fabric for SimFabric {
+    type Links = SimLinks;
+
+    fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    fn address(&self) -> Address {
+        self.0.address
+    }
+
+    fn check_reach(&self, remote: &Address) -> Result<()> {
+        let form = |address: &Address| (address.link_layer, address.gid.to_ip().is_ipv4());
+        if form(remote) != form(&self.0.address) {
+            let action = format!("reach {} from {}", remote.gid, self.0.address.gid);
+            return Err(DeviceError::new(
+                libc::EHOSTUNREACH,
+                action,
+                "they are on different fabrics",
+            ));
+        }
+        Ok(())
+    }
+
+    fn open_endpoint(
+        &self,
+        endpoint: Endpoint,
+        _: usize,
+    ) -> Result<(SimLinks, Option<Arc<Mapping>>)> {
+        Ok((SimLinks::new(Arc::clone(&self.0), Station { port: self.0.id, endpoint }), None))
+    }
+
+    fn wake_endpoint(&self, endpoint: Endpoint) {
+        self.0.world.wire.lock().wake(Station { port: self.0.id, endpoint });
+    }
+
+    fn wake_device(&self) {}
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn serve(&self) {}
+
+    fn join(self: Arc<Self>, group: Gid, member: Member, subscriber: Subscriber) -> Result<Claim> {
+        Ok(self.0.world.join(group, member, subscriber))
+    }
+
+    fn describe(&self, most: DeviceInfo) -> DeviceInfo {
+        let Profile { max_cq_entries, xrc, lockable_bytes, .. } = self.0.profile;
+        let lockable_bytes = Some(lockable_bytes);
+        DeviceInfo { max_cq_entries, xrc, pins_memory: true, lockable_bytes, ..most }
+    }
+
+    fn habits(&self) -> Habits {
+        let profile = &self.0.profile;
+        Habits {
+            mtu: profile.mtu,
+            max_inline: profile.max_inline,
+            purges_completions: profile.purges_completions,
+            reports_unsignalled_flushes: profile.reports_unsignalled_flushes,
+            last_wqe_events: profile.last_wqe_events,
+        }
+    }
+
+    fn permit(&self, action: &str) -> Result<()> {
+        self.0.permit(action)
+    }
+
+    fn claim(&self, resource: Resource<'_>) -> Result<Claim> {
+        let (port, (action, element, bytes)) = (&self.0, appraise(resource));
+        if needs_xrc(resource) && !port.profile.xrc {
+            return Err(DeviceError::unsupported(action, format!("{} has no XRC", port.name)));
+        }
+        port.permit(action)?;
+        let pinned = bytes.next_multiple_of(rustix::param::page_size());
+        let (mut books, limit) = (port.books.lock(), port.profile.lockable_bytes);
+        if pinned > limit - books.counters.pinned_bytes {
+            let cause =
+                format!("the locked-memory limit is {} KiB; raise `ulimit -l`", limit >> 10);
+            return Err(DeviceError::exhausted(action, cause));
+        }
+        let call = books.counters.calls;
+        books.counters.pinned_bytes += pinned;
+        books.elements.extend(element.map(|element| (call, element)));
+        Ok(Box::new(Entry { port: Arc::clone(port), call, pinned }))
+    }
+}
