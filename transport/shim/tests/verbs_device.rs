@@ -2,6 +2,7 @@
 //! of the verbs device that only an adapter with XRC would otherwise reach.
 
 #[macro_use]
+#[expect(dead_code, reason = "the multicast tests need librdmacm and a kernel device")]
 #[path = "../../tests/conformance/suite/mod.rs"]
 mod suite;
 mod support;

@@ -93,6 +93,7 @@ pub(super) struct SoftMembership<F: Fabric> {
 impl<F: Fabric> SoftMembership<F> {
     pub fn join(qp: Arc<SoftQp<F>>, group: IpAddr) -> Result<Self> {
         const TICKETS: u32 = (1 << 24) - 1;
+        let group = group.to_canonical();
         let action = format!("join {group}");
         if qp.spec.qp_type != QpType::Ud {
             return Err(DeviceError::invalid(action, "only a UD QP can"));

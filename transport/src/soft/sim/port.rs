@@ -12,9 +12,8 @@ use super::arrival::Garbage;
 use super::links::SimLinks;
 use super::network::World;
 use super::wire::{PortId, Station};
-use crate::device::{
-    Address, DeviceError, DeviceInfo, EventContext, Gid, QpType, Receives, Result,
-};
+use crate::device::{Address, DeviceError, DeviceInfo, EventContext, Gid, LinkLayer, QpType};
+use crate::device::{Receives, Result};
 use crate::mapping::Mapping;
 use crate::soft::adapter::{Claim, Habits, Resource};
 use crate::soft::link::{Endpoint, Fabric};
@@ -203,6 +202,11 @@ impl Fabric for SimFabric {
     fn serve(&self) {}
 
     fn join(self: Arc<Self>, group: Gid, member: Member, subscriber: Subscriber) -> Result<Claim> {
+        let Address { link_layer, gid, .. } = self.0.address;
+        if link_layer == LinkLayer::Ethernet && gid.to_ip().is_ipv4() != group.to_ip().is_ipv4() {
+            let cause = format!("GID {gid} is of the other IP family; use a group to match");
+            return Err(DeviceError::invalid(format!("join {}", group.to_ip()), cause));
+        }
         Ok(self.0.world.join(group, member, subscriber))
     }
 

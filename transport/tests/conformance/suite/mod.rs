@@ -8,6 +8,7 @@
 
 mod end;
 pub mod failure;
+pub mod multicast;
 pub mod rc;
 pub mod rig;
 pub mod rnr;
@@ -126,6 +127,14 @@ macro_rules! group {
             a_datagram_beyond_the_mtu_is_not_delivered
             a_buffer_without_room_for_the_grh_gets_nothing
             err_flushes_receives_and_the_marker
+        }
+    };
+    (multicast, $setup:tt) => {
+        tests! { multicast, $setup:
+            each_member_gets_one_copy_addressed_to_the_group
+            copies_stop_when_the_last_membership_is_dropped
+            groups_are_kept_apart
+            a_connected_qp_or_a_unicast_address_is_refused
         }
     };
     (wakeup, $setup:tt) => {
