@@ -6,7 +6,7 @@
 //! may the QP be destroyed, which on some adapters deletes its unpolled completions.
 //!
 //! Markers and events can go missing, so at its deadline a QP is reset instead, which stops the
-//! device without any completion.
+//! device without any completion. That can delete completions too, so the CQ is polled dry first.
 
 use std::time::Instant;
 
@@ -19,6 +19,8 @@ use crate::device::{
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Phase {
     Active,
+    /// An event has said that it failed, and a completion that says why may be in the CQ.
+    Failing(Sweep),
     /// It takes no more sends, and its owner has been told to drain it.
     Failed {
         last_wqe_reached: bool,
@@ -31,8 +33,16 @@ pub(super) struct Drain {
     deadline: Instant,
     marker: Marker,
     last_wqe_reached: bool,
+    /// Set once the drain is to be cut short.
+    overdue: Option<Sweep>,
     /// Set once the device can add no more of this QP's completions.
     sweep: Option<Sweep>,
+}
+
+impl Drain {
+    fn is_sweeping(&self) -> bool {
+        self.sweep.is_some() || self.overdue.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,13 +69,17 @@ impl Queue {
         let Some(sender) = self.senders.get_mut(key) else { return };
         let event_came = match sender.phase {
             Phase::Active => false,
+            Phase::Failing(_) => true,
             Phase::Failed { last_wqe_reached } => last_wqe_reached,
             Phase::Draining(_) => return,
         };
         let last_wqe_reached = event_came || sender.qp.qp_type == QpType::XrcSend;
-        let drain = Drain { deadline, marker: Marker::Queued, last_wqe_reached, sweep: None };
-        sender.phase = Phase::Draining(drain);
-        self.draining.push(key);
+        let (marker, overdue, sweep) = (Marker::Queued, None, None);
+        sender.phase =
+            Phase::Draining(Drain { deadline, marker, last_wqe_reached, overdue, sweep });
+        if !(event_came && self.draining.contains(&key)) {
+            self.draining.push(key);
+        }
         let flushing = sender.qp.inner.modify(&QpAttributes::to(QpState::Error));
         if flushing.is_err() || self.failure.is_some() {
             self.cut_short(key);
@@ -75,19 +89,23 @@ impl Queue {
     /// Passes on the async event that a QP will take no more SRQ buffers. It may come unasked,
     /// when the QP has failed by itself, and more than once.
     pub fn last_wqe_reached(&mut self, QpId(key): QpId) {
-        self.fail_qp(key, || "the device moved the QP to the error state".into());
-        if let Some(sender) = self.senders.get_mut(key)
-            && let Phase::Failed { last_wqe_reached }
-            | Phase::Draining(Drain { last_wqe_reached, .. }) = &mut sender.phase
-        {
-            *last_wqe_reached = true;
+        let sweep = self.start_sweep();
+        let Some(sender) = self.senders.get_mut(key) else { return };
+        match &mut sender.phase {
+            Phase::Active => {
+                sender.phase = Phase::Failing(sweep);
+                self.draining.push(key);
+            }
+            Phase::Failing(_) => {}
+            Phase::Failed { last_wqe_reached }
+            | Phase::Draining(Drain { last_wqe_reached, .. }) => *last_wqe_reached = true,
         }
     }
 
     /// When [`expire`](Self::expire) is next needed.
     pub fn next_deadline(&self) -> Option<Instant> {
         let waiting = self.draining.iter().filter_map(|&key| self.drain_of(key));
-        waiting.filter(|drain| drain.sweep.is_none()).map(|drain| drain.deadline).min()
+        waiting.filter(|drain| !drain.is_sweeping()).map(|drain| drain.deadline).min()
     }
 
     /// Cuts short the drains whose deadline has passed.
@@ -95,7 +113,7 @@ impl Queue {
         for place in 0..self.draining.len() {
             let key = self.draining[place];
             if self.drain_of(key).is_some_and(|drain| drain.deadline <= now) {
-                self.cut_short(key);
+                self.give_up(key);
             }
         }
     }
@@ -120,9 +138,10 @@ impl Queue {
     #[cold]
     pub(super) fn fail_qp(&mut self, key: Key, cause: impl FnOnce() -> String) {
         if let Some(sender) = self.senders.get_mut(key)
-            && matches!(sender.phase, Phase::Active)
+            && matches!(sender.phase, Phase::Active | Phase::Failing(_))
         {
-            sender.phase = Phase::Failed { last_wqe_reached: false };
+            let last_wqe_reached = matches!(sender.phase, Phase::Failing(_));
+            sender.phase = Phase::Failed { last_wqe_reached };
             self.events.push_back(Event::QpFailed { qp: QpId(key), cause: cause().into() });
         }
     }
@@ -151,12 +170,13 @@ impl Queue {
 
     /// Whether a drain can go on without waiting for the device.
     pub(super) fn drains_need_polling(&self) -> bool {
-        self.draining.iter().filter_map(|&key| self.drain_of(key)).any(|drain| match drain.marker {
-            _ if drain.sweep.is_some() => true,
+        let can_go_on = |drain: Drain| match drain.marker {
+            _ if drain.is_sweeping() => true,
             Marker::Queued => self.free_markers > 0,
             Marker::Posted => false,
             Marker::Gone => drain.last_wqe_reached,
-        })
+        };
+        self.draining.iter().any(|&key| self.drain_of(key).is_none_or(can_go_on))
     }
 
     /// Moves every drain on as far as it can go.
@@ -169,14 +189,25 @@ impl Queue {
 
     /// Returns whether the drain has ended.
     fn advance(&mut self, key: Key) -> bool {
+        if let Some(Phase::Failing(sweep)) = self.senders.get(key).map(|sender| sender.phase) {
+            if !self.has_swept(sweep) {
+                return false;
+            }
+            self.fail_qp(key, || "the device moved the QP to the error state".into());
+        }
         let Some(drain) = self.drain_of(key) else { return true };
         match (drain.sweep, drain.marker) {
             (Some(sweep), _) if self.has_swept(sweep) => {
                 self.finish(key, drain);
                 return true;
             }
-            (None, Marker::Queued) if self.free_markers > 0 => self.post_marker(key),
             (None, Marker::Gone) if drain.last_wqe_reached => self.begin_last_sweep(key),
+            (None, _) if drain.overdue.is_some_and(|sweep| self.has_swept(sweep)) => {
+                self.cut_short(key)
+            }
+            (None, Marker::Queued) if self.free_markers > 0 && drain.overdue.is_none() => {
+                self.post_marker(key)
+            }
             _ => {}
         }
         false
@@ -194,11 +225,18 @@ impl Queue {
         // SAFETY: the sender keeps the QP and the marker's address handle alive, both made by
         // this CQ's supplier, and the span is empty.
         if unsafe { self.cq.post_send(sender.handle, &[marker]) }.is_err() {
-            return self.cut_short(key);
+            return self.give_up(key);
         }
         if let Some(drain) = self.drain_of_mut(key) {
             drain.marker = Marker::Posted;
             self.free_markers -= 1;
+        }
+    }
+
+    fn give_up(&mut self, key: Key) {
+        let sweep = self.start_sweep();
+        if let Some(drain) = self.drain_of_mut(key) {
+            drain.overdue.get_or_insert(sweep);
         }
     }
 
@@ -231,14 +269,14 @@ impl Queue {
     fn drain_of(&self, key: Key) -> Option<Drain> {
         match self.senders.get(key)?.phase {
             Phase::Draining(drain) => Some(drain),
-            Phase::Active | Phase::Failed { .. } => None,
+            Phase::Active | Phase::Failing(_) | Phase::Failed { .. } => None,
         }
     }
 
     fn drain_of_mut(&mut self, key: Key) -> Option<&mut Drain> {
         match &mut self.senders.get_mut(key)?.phase {
             Phase::Draining(drain) => Some(drain),
-            Phase::Active | Phase::Failed { .. } => None,
+            Phase::Active | Phase::Failing(_) | Phase::Failed { .. } => None,
         }
     }
 }

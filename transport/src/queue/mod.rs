@@ -132,6 +132,7 @@ pub struct Queue {
     receivers: ContextTable<Receiver>,
     has_unposted_receives: bool,
 
+    /// QPs that are draining, or failing.
     draining: Vec<Key>,
     free_markers: u32,
 

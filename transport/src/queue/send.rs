@@ -19,6 +19,9 @@ pub(super) const MAX_LIST_LEN: usize = 16;
 /// or this many bytes, so that the device can start on bulk data while more is being copied.
 const MAX_LIST_BYTES: usize = 16 << 10;
 
+/// Just short of where sequence numbers wrap, so that every busy QP tries that out early.
+const FIRST_SEQUENCE: u32 = u32::MAX - 100;
+
 /// Names a QP within its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QpId(pub(super) Key);
@@ -130,7 +133,7 @@ impl Queue {
             buffers: 0,
             max_slots,
             outstanding: VecDeque::with_capacity(max_slots as usize),
-            oldest: 0,
+            oldest: FIRST_SEQUENCE,
             qp,
         };
         let full = || DeviceError::exhausted("add a QP", "the context table is full");
