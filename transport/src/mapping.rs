@@ -20,6 +20,8 @@ pub(crate) enum Access {
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    /// In any other process, the range is empty or somebody else's.
+    process: u32,
 }
 
 // SAFETY: a mapping belongs to the process, not a thread, and this type hands out only raw
@@ -50,7 +52,7 @@ impl Mapping {
 
     fn adopt(start: *mut u8, len: usize) -> io::Result<Self> {
         let start = NonNull::new(start).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let mapping = Self { start, len };
+        let mapping = Self { start, len, process: std::process::id() };
         // SAFETY: the range is the mapping just made, and this advice leaves its content alone.
         unsafe { mm::madvise(start.as_ptr().cast(), len, Advice::LinuxDontFork) }?;
         Ok(mapping)
@@ -67,7 +69,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this value owns the range, and pointers into it must not outlive it.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        if self.process == std::process::id() {
+            // SAFETY: this value owns the range, and pointers into it must not outlive it.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
     }
 }

@@ -44,6 +44,11 @@ impl DeviceError {
         Self::new(libc::EOPNOTSUPP, action, cause)
     }
 
+    /// A fault in the device itself.
+    pub fn failed(action: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self::new(libc::EIO, action, cause)
+    }
+
     /// A request beyond a queue's size or a resource limit.
     pub fn exhausted(action: impl Into<String>, cause: impl Into<String>) -> Self {
         Self::new(libc::ENOMEM, action, cause)
