@@ -1,0 +1,4 @@
+mod exchanges;
+mod hostile;
+mod model;
+mod networks;
