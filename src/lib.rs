@@ -1,3 +1,48 @@
 //! Brokerless messaging over RDMA queue pairs and shared memory.
+//!
+//! A [`Worker`] is one core's reactor. It listens, connects and sends without blocking, and hands
+//! what happens to a callback when it is polled.
+//!
+//! ```
+//! use verbline::{Event, Worker};
+//!
+//! let mut server = Worker::builder().build()?;
+//! let address = server.listen("127.0.0.1:0")?;
+//!
+//! let mut client = Worker::builder().build()?;
+//! let connection = client.connect(address)?;
+//! client.send(connection, b"hello")?;
+//!
+//! let mut reply = None;
+//! while reply.is_none() {
+//!     server.poll(|server, event| {
+//!         if let Event::Message { connection, payload, .. } = event {
+//!             server.send(connection, payload).expect("there is room for one reply");
+//!         }
+//!     });
+//!     client.poll(|_, event| match event {
+//!         Event::Message { payload, .. } => reply = Some(payload.to_vec()),
+//!         Event::Closed { error, .. } => panic!("closed early: {error:?}"),
+//!         _ => {}
+//!     });
+//! }
+//! assert_eq!(reply.as_deref(), Some(&b"hello"[..]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
+
+mod control;
+mod environment;
+mod error;
+mod key;
+mod proto;
+mod settings;
+mod wire;
+mod worker;
+
+pub use control::mail::ConnectionInfo;
+pub use error::{Error, ErrorKind, SendError};
+pub use key::SharedKey;
+pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
+pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};

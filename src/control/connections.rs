@@ -1,0 +1,259 @@
+//! The control plane's record of each connection, from the request to the news of its end.
+
+use std::time::Instant;
+
+use super::Control;
+use super::mail::{Mail, PortIndex, Serial};
+use super::network::SocketId;
+use super::queues::{Lease, Place};
+use crate::wire::control::{
+    ConnectionNumber, End, Farewell, Message, Queues, Request, Text, WorkerIndex,
+};
+use crate::wire::packet::Token;
+use crate::{ConnectOptions, Error, ErrorKind, QpKind, Transport};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    AwaitingSession,
+    AwaitingQp,
+    AwaitingAccept,
+    /// With the accepting side's worker.
+    Attaching,
+    Attached,
+    /// Only the worker's word that it has let go is missing.
+    Ended,
+}
+
+pub(super) enum Role {
+    Connecting { address: String, token: Token, worker: Option<usize> },
+    Accepting(End),
+}
+
+pub(super) struct Connection {
+    pub stage: Stage,
+    pub role: Role,
+    pub kind: QpKind,
+    pub worker: WorkerIndex,
+    pub session: SocketId,
+    /// Set once the peer knows of it.
+    pub number: Option<ConnectionNumber>,
+    pub port: PortIndex,
+    pub skipped: Vec<(Transport, String)>,
+    pub lease: Option<Lease>,
+    /// For the set-up.
+    deadline: Instant,
+}
+
+impl Control {
+    pub(super) fn connect(
+        &mut self,
+        serial: Serial,
+        worker: WorkerIndex,
+        token: Token,
+        address: String,
+        options: &ConnectOptions,
+    ) {
+        let session = self.route_to(&address).session;
+        let role = Role::Connecting { address, token, worker: options.worker };
+        self.add_connection(serial, role, options.qp, worker, session);
+    }
+
+    pub(super) fn on_connect(&mut self, id: SocketId, request: Request) -> Result<(), Error> {
+        let Request { number, listener, worker, transport, end } = request;
+        let Some(session) = self.sessions.get(&id) else { return Ok(()) };
+        let theirs = number.0 % 2 == session.channel.side().opposite() as u64;
+        if !theirs || session.connections.contains_key(&number) {
+            return Err(Error::protocol("a connection number is not the peer's to use"));
+        }
+        let place = self.assign_worker(listener, worker).and_then(|worker| {
+            let port = self.ports.find(transport).ok_or("it does not have that transport")?;
+            Ok(Place { worker, port })
+        });
+        let Place { worker, port } = match place {
+            Ok(place) => place,
+            Err(why) => {
+                let farewell = Farewell::Failed(Text::new(why));
+                self.tell(id, &Message::Disconnect { number, farewell });
+                return Ok(());
+            }
+        };
+        let kind = match end.queues {
+            Queues::Rc(_) => QpKind::Rc,
+            Queues::Ud { .. } => QpKind::Ud,
+            Queues::Xrc { .. } => QpKind::Xrc,
+        };
+        let serial = self.serials.next();
+        let connection = self.add_connection(serial, Role::Accepting(end), kind, worker, id);
+        (connection.stage, connection.number, connection.port) =
+            (Stage::AwaitingQp, Some(number), port);
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.connections.insert(number, serial);
+        }
+        Ok(())
+    }
+
+    fn add_connection(
+        &mut self,
+        serial: Serial,
+        role: Role,
+        kind: QpKind,
+        worker: WorkerIndex,
+        session: SocketId,
+    ) -> &mut Connection {
+        self.workers[usize::from(worker.0)].connections += 1;
+        self.runnable.insert(serial);
+        self.check_within(self.settings.connect_timeout);
+        self.connections.entry(serial).or_insert(Connection {
+            stage: Stage::AwaitingSession,
+            role,
+            kind,
+            worker,
+            session,
+            number: None,
+            port: PortIndex(0),
+            skipped: Vec::new(),
+            lease: None,
+            deadline: self.now + self.settings.connect_timeout,
+        })
+    }
+
+    pub(super) fn serial_of(&self, session: SocketId, number: ConnectionNumber) -> Option<Serial> {
+        self.sessions.get(&session)?.connections.get(&number).copied()
+    }
+
+    fn select(&self, wanted: impl Fn(&Connection) -> bool) -> Vec<Serial> {
+        let all = self.connections.iter();
+        all.filter(|(_, connection)| wanted(connection)).map(|(&serial, _)| serial).collect()
+    }
+
+    pub(super) fn wake_connections_awaiting_session(&mut self, session: SocketId) {
+        let waiting =
+            self.select(|each| each.session == session && each.stage == Stage::AwaitingSession);
+        self.runnable.extend(waiting);
+    }
+
+    pub(super) fn wake_connections_awaiting_qp(
+        &mut self,
+        session: SocketId,
+        qp: Serial,
+        outcome: Result<(), Error>,
+    ) {
+        let leases =
+            |each: &Connection| each.lease.as_ref().is_some_and(|lease| lease.qp_serial == qp);
+        let waiting = self.select(|each| each.session == session && leases(each));
+        match outcome {
+            Ok(()) => self.runnable.extend(waiting),
+            Err(error) => {
+                waiting.into_iter().for_each(|serial| self.fail_connection(serial, &error));
+                self.on_qp_failed(qp);
+            }
+        }
+    }
+
+    pub(super) fn check_connections(&mut self) {
+        let timeout = self.settings.connect_timeout;
+        for serial in self.select(|each| !matches!(each.stage, Stage::Attached | Stage::Ended)) {
+            let Some(connection) = self.connections.get(&serial) else { continue };
+            if connection.deadline > self.now {
+                self.check_within(connection.deadline - self.now);
+                continue;
+            }
+            let message = match connection.stage {
+                Stage::AwaitingSession => {
+                    format!("no answer in {timeout:?}; check the address and any firewall")
+                }
+                _ => {
+                    format!("the accepting worker did not answer in {timeout:?}; it must be polled")
+                }
+            };
+            self.fail_connection(serial, &Error::new(ErrorKind::Unreachable, message));
+        }
+    }
+
+    pub(super) fn fail_connections_of(&mut self, session: SocketId, error: &Error) {
+        for serial in self.select(|each| each.session == session) {
+            self.fail_connection(serial, error);
+        }
+    }
+
+    pub(super) fn fail_connection(&mut self, serial: Serial, error: &Error) {
+        self.say_farewell(serial, Farewell::Failed(Text::new(error)));
+        self.end_connection(serial, Some(error.clone()));
+    }
+
+    pub(super) fn on_disconnect(
+        &mut self,
+        session: SocketId,
+        number: ConnectionNumber,
+        farewell: Farewell,
+    ) {
+        let Some(serial) = self.serial_of(session, number) else { return };
+        let Some(connection) = self.connections.get(&serial) else { return };
+        let error = match (farewell, &connection.role, connection.stage) {
+            (Farewell::Clean, ..) => None,
+            (Farewell::Failed(why), Role::Connecting { address, .. }, Stage::AwaitingAccept) => {
+                // Another process may have the address by now.
+                self.routes.remove(address);
+                Some(Error::new(ErrorKind::Refused, format!("the peer refused: {why}")))
+            }
+            (Farewell::Failed(why), ..) => Some(Error::new(
+                ErrorKind::Aborted,
+                format!("the peer ended the connection: {why}"),
+            )),
+        };
+        self.forget_number(serial);
+        self.end_connection(serial, error);
+    }
+
+    fn forget_number(&mut self, serial: Serial) -> Option<(SocketId, ConnectionNumber)> {
+        let connection = self.connections.get_mut(&serial)?;
+        let number = connection.number.take()?;
+        self.sessions.get_mut(&connection.session)?.connections.remove(&number);
+        Some((connection.session, number))
+    }
+
+    fn say_farewell(&mut self, serial: Serial, farewell: Farewell) {
+        if let Some((session, number)) = self.forget_number(serial) {
+            self.tell(session, &Message::Disconnect { number, farewell });
+        }
+    }
+
+    /// The worker is ending a connection. It still hears what the peer has to say about it.
+    pub(super) fn disconnect(&mut self, serial: Serial, farewell: Farewell) {
+        let Some(connection) = self.connections.get_mut(&serial) else { return };
+        if connection.stage != Stage::Ended {
+            connection.stage = Stage::Attached;
+        }
+        if let (session, Some(number)) = (connection.session, connection.number) {
+            self.tell(session, &Message::Disconnect { number, farewell });
+        }
+    }
+
+    fn end_connection(&mut self, serial: Serial, error: Option<Error>) {
+        let Some(connection) = self.connections.get_mut(&serial) else { return };
+        match (std::mem::replace(&mut connection.stage, Stage::Ended), &connection.role) {
+            (Stage::Ended, _) => {}
+            (Stage::AwaitingQp, Role::Accepting(_)) => self.remove_connection(serial),
+            _ => {
+                let worker = connection.worker;
+                self.mail(worker, Mail::Disconnected { serial, error });
+            }
+        }
+    }
+
+    pub(super) fn remove_connection(&mut self, serial: Serial) {
+        self.forget_number(serial);
+        let Some(connection) = self.connections.remove(&serial) else { return };
+        self.workers[usize::from(connection.worker.0)].connections -= 1;
+        if let Some(lease) = connection.lease {
+            self.release(lease);
+        }
+    }
+
+    pub(super) fn abandon_connections_of(&mut self, worker: WorkerIndex) {
+        for serial in self.select(|each| each.worker == worker) {
+            self.say_farewell(serial, Farewell::Failed(Text::new("its worker was dropped")));
+            self.remove_connection(serial);
+        }
+    }
+}

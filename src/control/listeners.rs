@@ -1,0 +1,116 @@
+//! The addresses that a node listens on, and which workers take their connections.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::Control;
+use super::network::SocketId;
+use crate::wire::control::{ListenerKey, WorkerIndex};
+use crate::{Error, ErrorKind};
+
+const ACCEPTS_PER_STEP: usize = 64;
+const RETRY_ACCEPT_AFTER: Duration = Duration::from_millis(100);
+
+pub(super) struct Listener {
+    address: SocketAddr,
+    pub key: ListenerKey,
+    /// The first is next in turn.
+    workers: Vec<WorkerIndex>,
+    /// The last accept failed for want of a resource, and no new edge will announce that.
+    pub starved: bool,
+}
+
+impl Control {
+    pub fn listen(
+        &mut self,
+        worker: WorkerIndex,
+        address: SocketAddr,
+    ) -> Result<SocketAddr, Error> {
+        let guarded = self.settings.key.is_some() || self.settings.no_auth;
+        if !guarded && !address.ip().to_canonical().is_loopback() {
+            let message = format!(
+                "cannot listen on {address}: anyone who can reach it could connect; \
+                 set a shared key, or opt out with no-auth"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        if let Some(listener) = self.listeners.values_mut().find(|each| each.address == address) {
+            if !listener.workers.contains(&worker) {
+                listener.workers.push(worker);
+            }
+            return Ok(address);
+        }
+        let id = self.new_socket_id();
+        let address = self.network.listen(id, address).map_err(|error| {
+            let remedy = match error.kind() {
+                io::ErrorKind::AddrInUse => "choose another port, or 0 for any",
+                io::ErrorKind::AddrNotAvailable => "use an address of this host",
+                io::ErrorKind::PermissionDenied => "use a port above 1023",
+                _ => return Error::os(format!("listen on {address}"), error),
+            };
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("cannot listen on {address}: {error}; {remedy}"),
+            )
+        })?;
+        let key = ListenerKey(self.environment.random());
+        self.listeners.insert(id, Listener { address, key, workers: vec![worker], starved: false });
+        Ok(address)
+    }
+
+    pub(super) fn stop_listening(&mut self, worker: WorkerIndex) {
+        self.listeners.retain(|&id, listener| {
+            listener.workers.retain(|&other| other != worker);
+            if listener.workers.is_empty() {
+                self.network.close(id);
+            }
+            !listener.workers.is_empty()
+        });
+    }
+
+    pub(super) fn accept_sessions(&mut self, id: SocketId) {
+        for _ in 0..ACCEPTS_PER_STEP {
+            let socket = self.new_socket_id();
+            let Some(listener) = self.listeners.get_mut(&id) else { return };
+            listener.starved = false;
+            let key = listener.key;
+            match self.network.accept(id, socket) {
+                Ok(ends) => self.admit_session(socket, ends, key),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    tracing::warn!(address = %listener.address, %error, "cannot accept a session");
+                    listener.starved = true;
+                    return self.check_within(RETRY_ACCEPT_AFTER);
+                }
+            }
+        }
+        self.ready.insert(id);
+    }
+
+    /// The worker that takes a connection, or why none does.
+    pub(super) fn assign_worker(
+        &mut self,
+        key: ListenerKey,
+        named: Option<WorkerIndex>,
+    ) -> Result<WorkerIndex, String> {
+        let listener = self.listeners.values_mut().find(|listener| listener.key == key);
+        let listener = listener.ok_or("it no longer listens at that address")?;
+        let worker = named.unwrap_or_else(|| {
+            listener.workers.rotate_left(1);
+            listener.workers[listener.workers.len() - 1]
+        });
+        let limit = self.settings.max_connections;
+        match self.workers.get(usize::from(worker.0)) {
+            None => Err(format!("it has no worker {}, only {}", worker.0, self.workers.len())),
+            Some(link) if link.stopped => Err(format!("its worker {} has stopped", worker.0)),
+            Some(link) if link.connections >= limit => Err(too_many_connections(limit)),
+            Some(_) => Ok(worker),
+        }
+    }
+}
+
+pub(crate) fn too_many_connections(limit: usize) -> String {
+    format!("the worker has its limit of {limit} connections; raise `max_connections`")
+}

@@ -1,0 +1,166 @@
+//! What workers and the control plane tell each other.
+//!
+//! Neither waits for the other. The mail is bounded because nearly all of it concerns one step in
+//! the life of one connection, and a connection counts against its worker's limit until the
+//! worker has answered for it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use verbline_transport::device::{Address, AsyncEvent, EventContext, QpNumber, QueuePair};
+use verbline_transport::queue::{Destination, Qp, Srq};
+use verbline_transport::{Mailbox, Signal};
+
+use crate::wire::control::{Farewell, WorkerIndex};
+use crate::wire::packet::Token;
+use crate::{ConnectOptions, Error, QpKind, Transport};
+
+/// Names a connection or a QP within its node, and is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Serial(pub u64);
+
+#[derive(Debug, Default)]
+pub(crate) struct Serials(AtomicU64);
+
+impl Serials {
+    pub fn next(&self) -> Serial {
+        Serial(1 + self.0.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Which of a node's open devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PortIndex(pub usize);
+
+/// Whom an async event concerns. It travels in the object's event context.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner {
+    /// `None` for an XRC receive QP.
+    pub worker: Option<WorkerIndex>,
+    /// `None` for a CQ or an SRQ.
+    pub qp: Option<Serial>,
+}
+
+impl Owner {
+    const WORKER_SHIFT: u32 = 48;
+
+    pub fn context(self) -> EventContext {
+        let worker = self.worker.map_or(0, |worker| u64::from(worker.0) + 1);
+        EventContext(worker << Self::WORKER_SHIFT | self.qp.map_or(0, |serial| serial.0))
+    }
+
+    pub fn of(EventContext(bits): EventContext) -> Self {
+        let worker = ((bits >> Self::WORKER_SHIFT) as u16).checked_sub(1).map(WorkerIndex);
+        let serial = bits % (1 << Self::WORKER_SHIFT);
+        Self { worker, qp: (serial != 0).then_some(Serial(serial)) }
+    }
+}
+
+/// A mailbox whose reader may be asleep.
+pub(crate) struct Inbox<T> {
+    pub mailbox: Mailbox<T>,
+    pub signal: Arc<Signal>,
+}
+
+impl<T> Inbox<T> {
+    pub fn new() -> Result<Arc<Self>, Error> {
+        let signal = Signal::new().map_err(|error| Error::os("create an eventfd", error))?;
+        Ok(Arc::new(Self { mailbox: Mailbox::default(), signal: Arc::new(signal) }))
+    }
+
+    pub fn post(&self, item: T) {
+        self.mailbox.push(item);
+        self.signal.raise();
+    }
+}
+
+/// From a worker.
+pub(crate) enum Request {
+    Connect {
+        serial: Serial,
+        worker: WorkerIndex,
+        token: Token,
+        address: String,
+        options: ConnectOptions,
+    },
+    /// The worker has taken a connection that a peer asked for.
+    Attached { serial: Serial, token: Token },
+    /// The connection is ending: tell the peer.
+    Disconnect { serial: Serial, farewell: Farewell },
+    /// The worker has forgotten the connection.
+    Detached { serial: Serial },
+    /// A shared QP has failed, and must not be given to new connections.
+    QpFailed { qp: Serial },
+    /// Destroying a QP can take milliseconds, so workers hand their last reference over.
+    Dispose(Box<dyn Send>),
+}
+
+/// To a worker.
+pub(crate) enum Mail {
+    Attach(Box<Attachment>),
+    /// The peer or the control plane has ended a connection; cleanly if there is no error.
+    Disconnected {
+        serial: Serial,
+        error: Option<Error>,
+    },
+    /// Drain this shared QP: it has no users left, or no peer.
+    Retire {
+        qp: Serial,
+        handle: Arc<Qp>,
+    },
+    /// Dispose of this failed XRC receive QP once the CQ holds none of its completions.
+    Sweep {
+        port: PortIndex,
+        qp: Arc<dyn QueuePair>,
+    },
+    Device {
+        port: PortIndex,
+        event: AsyncEvent,
+    },
+}
+
+/// All that a worker needs to run a connection.
+pub(crate) struct Attachment {
+    pub serial: Serial,
+    /// Whether the worker asked for it.
+    pub dialled: bool,
+    pub port: PortIndex,
+    pub srq: Arc<Srq>,
+    pub qp_serial: Serial,
+    pub qp: Arc<Qp>,
+    pub destination: Destination,
+    pub origin: Origin,
+    pub peer_token: Token,
+    pub max_packet_len: usize,
+    /// On UD, our first sequence number and the peer's.
+    pub sequences: Option<(u32, u32)>,
+    pub info: ConnectionInfo,
+}
+
+/// Where a connection's packets must come from. A token alone does not let a packet in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Origin {
+    /// RC and XRC: through this local QP.
+    Through(QpNumber),
+    /// UD: from this QP on that port.
+    From(Address, QpNumber),
+}
+
+/// What a connection uses, and why.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConnectionInfo {
+    /// What carries its messages.
+    pub transport: Transport,
+    /// The kind of QP under it.
+    pub qp: QpKind,
+    /// The peer node's end of the TCP session that set it up.
+    pub peer: SocketAddr,
+    /// The [index](crate::Worker::index) of the worker at the other end.
+    pub peer_worker: usize,
+    /// The longest message that both sides allow.
+    pub max_message_len: usize,
+    /// On the connecting side: each better transport, and why it is not used.
+    pub skipped: Vec<(Transport, String)>,
+}

@@ -1,0 +1,289 @@
+//! A node's control plane: everything that is slow or belongs to no core.
+//!
+//! It listens, shakes hands, creates and destroys QPs, exchanges heartbeats and reads the devices'
+//! async events. No message passes through it. It never blocks, so that it can be stepped by a
+//! thread of its own or inline by a simulation.
+
+mod connections;
+mod listeners;
+pub(crate) mod mail;
+pub(crate) mod network;
+pub(crate) mod ports;
+mod queues;
+mod session;
+mod sessions;
+mod setup;
+mod tcp;
+pub(crate) mod thread;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use verbline_transport::device::{AsyncEvent, EventKind};
+use verbline_transport::queue::{Event, Queue, Supplier};
+
+use self::connections::Connection;
+use self::listeners::Listener;
+pub(crate) use self::listeners::too_many_connections;
+use self::mail::{Inbox, Mail, Owner, PortIndex, Request, Serial, Serials};
+use self::network::{Network, SocketId};
+use self::ports::Ports;
+use self::queues::{SharedQp, Sharers, Stock};
+use self::session::Session;
+use self::sessions::Route;
+use crate::QpKind;
+use crate::environment::Environment;
+use crate::settings::Settings;
+use crate::wire::control::{NodeId, WorkerIndex};
+
+/// Each of these may create or destroy a QP, which takes milliseconds on an adapter, and
+/// heartbeats must go out in between.
+const SLOW_JOBS_PER_STEP: usize = 16;
+/// Events that no QP depends on are dropped for a worker that is this far behind.
+const MAX_MAIL_FOR_NEWS: usize = 4096;
+const ORPHAN_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// One worker, as the control plane knows it.
+struct WorkerLink {
+    inbox: Arc<Inbox<Mail>>,
+    /// One for each port.
+    stocks: Vec<Stock>,
+    connections: usize,
+    stopped: bool,
+}
+
+impl WorkerLink {
+    fn post(&self, mail: Mail) {
+        if !self.stopped {
+            self.inbox.post(mail);
+        }
+    }
+}
+
+/// What a node's workers share with its control plane.
+pub(crate) struct Commons {
+    pub settings: Arc<Settings>,
+    pub environment: Arc<dyn Environment>,
+    pub serials: Arc<Serials>,
+    pub requests: Arc<Inbox<Request>>,
+}
+
+pub(crate) struct Control {
+    settings: Arc<Settings>,
+    environment: Arc<dyn Environment>,
+    serials: Arc<Serials>,
+    inbox: Arc<Inbox<Request>>,
+    requests: VecDeque<Request>,
+    node: NodeId,
+    /// The time of this step, and when timers are next looked at.
+    now: Instant,
+    next_check: Option<Instant>,
+
+    network: Box<dyn Network>,
+    last_socket: SocketId,
+    listeners: BTreeMap<SocketId, Listener>,
+    sessions: BTreeMap<SocketId, Session>,
+    by_node: BTreeMap<NodeId, SocketId>,
+    routes: BTreeMap<String, Route>,
+    /// Accepted sockets that are still shaking hands, and dialled ones that may yet give way.
+    unproven: BTreeSet<SocketId>,
+    undecided: BTreeSet<SocketId>,
+    /// Sockets to read or accept from, and to write to.
+    ready: BTreeSet<SocketId>,
+    unwritten: BTreeSet<SocketId>,
+
+    connections: BTreeMap<Serial, Connection>,
+    runnable: BTreeSet<Serial>,
+    shared_qps: BTreeMap<Sharers, SharedQp>,
+    workers: Vec<WorkerLink>,
+    /// Queues of dropped workers that XRC senders may still write to.
+    orphans: Vec<Queue>,
+    ports: Ports,
+}
+
+impl Control {
+    pub fn new(commons: &Commons, ports: Ports, network: Box<dyn Network>) -> Self {
+        let environment = Arc::clone(&commons.environment);
+        Self {
+            settings: Arc::clone(&commons.settings),
+            serials: Arc::clone(&commons.serials),
+            inbox: Arc::clone(&commons.requests),
+            requests: VecDeque::new(),
+            node: NodeId([environment.random(), environment.random()]),
+            now: environment.now(),
+            next_check: None,
+            environment,
+            network,
+            last_socket: SocketId(0),
+            listeners: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            by_node: BTreeMap::new(),
+            routes: BTreeMap::new(),
+            unproven: BTreeSet::new(),
+            undecided: BTreeSet::new(),
+            ready: BTreeSet::new(),
+            unwritten: BTreeSet::new(),
+            connections: BTreeMap::new(),
+            runnable: BTreeSet::new(),
+            shared_qps: BTreeMap::new(),
+            workers: Vec::new(),
+            orphans: Vec::new(),
+            ports,
+        }
+    }
+
+    /// Adds the next worker, with the supplier of its queue on each port.
+    pub fn add_worker(
+        &mut self,
+        inbox: Arc<Inbox<Mail>>,
+        suppliers: impl Iterator<Item = Arc<Supplier>>,
+    ) {
+        let stocks = suppliers.map(Stock::new).collect();
+        self.workers.push(WorkerLink { inbox, stocks, connections: 0, stopped: false });
+    }
+
+    /// Ends a dropped worker's connections and takes over its queues, one for each port.
+    pub fn remove_worker(&mut self, worker: WorkerIndex, queues: impl Iterator<Item = Queue>) {
+        self.now = self.environment.now();
+        let link = &mut self.workers[usize::from(worker.0)];
+        link.stopped = true;
+        drop(link.inbox.mailbox.take());
+        let reachable_by_xrc =
+            queues.zip(&link.stocks).filter(|(_, stock)| stock.has_srq(QpKind::Xrc));
+        self.orphans.extend(reachable_by_xrc.map(|(queue, _)| queue));
+        // What it said before it went comes first: a clean close must not turn into an abort.
+        self.obey_workers(usize::MAX);
+        self.stop_listening(worker);
+        self.abandon_connections_of(worker);
+        self.write_sessions();
+        self.check_within(Duration::ZERO);
+        self.inbox.signal.raise();
+    }
+
+    /// Does what can be done now, given the sockets that may be ready. Returns when it must be
+    /// called again if nothing else happens: no socket, device event or request.
+    pub fn step(&mut self, ready: impl IntoIterator<Item = SocketId>) -> Option<Instant> {
+        self.now = self.environment.now();
+        self.read_device_events();
+        self.obey_workers(SLOW_JOBS_PER_STEP);
+        self.ready.extend(ready.into_iter().chain(self.network.take_ready()));
+        for id in std::mem::take(&mut self.ready) {
+            if self.listeners.contains_key(&id) {
+                self.accept_sessions(id);
+            } else {
+                self.serve_session(id);
+            }
+        }
+        for _ in 0..SLOW_JOBS_PER_STEP {
+            let Some(serial) = self.runnable.pop_first() else { break };
+            self.advance_connection(serial);
+        }
+        if self.next_check.take_if(|due| *due <= self.now).is_some() {
+            self.check_timers();
+        }
+        self.write_sessions();
+        let busy = !(self.ready.is_empty() && self.runnable.is_empty() && self.requests.is_empty());
+        if busy { Some(self.now) } else { self.next_check }
+    }
+
+    fn obey_workers(&mut self, limit: usize) {
+        self.requests.extend(self.inbox.mailbox.take());
+        for _ in 0..limit {
+            let Some(request) = self.requests.pop_front() else { break };
+            match request {
+                Request::Connect { serial, worker, token, address, options } => {
+                    self.connect(serial, worker, token, address, &options);
+                }
+                Request::Attached { serial, token } => self.on_attached(serial, token),
+                Request::Disconnect { serial, farewell } => self.disconnect(serial, farewell),
+                Request::Detached { serial } => self.remove_connection(serial),
+                Request::QpFailed { qp } => self.on_qp_failed(qp),
+                Request::Dispose(garbage) => drop(garbage),
+            }
+        }
+    }
+
+    fn read_device_events(&mut self) {
+        for port in (0..self.ports.open.len()).map(PortIndex) {
+            while !self.ports.get(port).failed {
+                match self.ports.get(port).device.next_event() {
+                    Ok(Some(event)) => self.route_event(port, event),
+                    Ok(None) => break,
+                    Err(error) => {
+                        tracing::warn!(%error, "a device's events cannot be read");
+                        self.route_event(
+                            port,
+                            AsyncEvent { kind: EventKind::DeviceFatal, context: None },
+                        );
+                        self.ports.open[port.0].failed = true;
+                    }
+                }
+            }
+        }
+    }
+
+    fn route_event(&mut self, port: PortIndex, event: AsyncEvent) {
+        let owner = event.context.map(Owner::of).and_then(|owner| owner.worker);
+        if event.kind != EventKind::LastWqeReached {
+            tracing::info!(device = self.ports.get(port).device.info().name, "{}", event.kind);
+        }
+        if event.context.is_none() {
+            // The port may have a new address, or none.
+            self.sessions.values_mut().for_each(|session| session.choices.clear());
+        }
+        for (index, link) in self.workers.iter().enumerate() {
+            let concerned = match owner {
+                Some(owner) => usize::from(owner.0) == index,
+                None => link.inbox.mailbox.waiting() < MAX_MAIL_FOR_NEWS,
+            };
+            if concerned {
+                link.post(Mail::Device { port, event });
+            }
+        }
+    }
+
+    fn check_timers(&mut self) {
+        self.check_connections();
+        self.check_sessions();
+        self.ready
+            .extend(self.listeners.iter().filter(|(_, each)| each.starved).map(|(&id, _)| id));
+        for queue in &mut self.orphans {
+            discard_arrivals(queue);
+        }
+        if !self.orphans.is_empty() {
+            self.check_within(ORPHAN_POLL_INTERVAL);
+        }
+    }
+
+    fn check_within(&mut self, wait: Duration) {
+        let due = self.now + wait;
+        self.next_check = Some(self.next_check.map_or(due, |next| next.min(due)));
+    }
+
+    fn mail(&self, worker: WorkerIndex, mail: Mail) {
+        self.workers[usize::from(worker.0)].post(mail);
+    }
+
+    fn new_socket_id(&mut self) -> SocketId {
+        self.last_socket.0 += 1;
+        self.last_socket
+    }
+}
+
+/// Keeps a dropped worker's SRQs supplied, so that a late packet for it cannot stall or fail the
+/// XRC QP that its sender shares with this node's other workers.
+fn discard_arrivals(queue: &mut Queue) {
+    const MAX_BATCHES: usize = 256;
+    for _ in 0..MAX_BATCHES {
+        if !queue.poll() {
+            break;
+        }
+        while let Some(event) = queue.next_event() {
+            if let Event::Received(received) = event {
+                queue.release(received);
+            }
+        }
+    }
+    queue.prepare_sleep();
+}

@@ -1,0 +1,120 @@
+//! A node's open devices, and the choice among them for each connection.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use verbline_transport::device::{Device, LocalPort};
+use verbline_transport::{soft, verbs};
+
+use super::mail::PortIndex;
+use crate::settings::Settings;
+use crate::wire::control::{Offer, OfferedPort, Text, TransportCode};
+use crate::{Error, ErrorKind, QpKind, Transport};
+
+pub(crate) struct Port {
+    pub transport: Transport,
+    pub device: Arc<dyn Device>,
+    /// Its events can no longer be read.
+    pub failed: bool,
+}
+
+/// Opens one transport's device on this host.
+pub(crate) fn open_device(
+    transport: Transport,
+    settings: &Settings,
+) -> Result<Arc<dyn Device>, Error> {
+    let opened = match transport {
+        Transport::Shm => soft::shm::open(),
+        Transport::Rdma => verbs::open(&settings.verbs),
+    };
+    opened.map_err(|error| match error.is_exhausted() {
+        true => Error::device(error),
+        false => Error::new(ErrorKind::Unavailable, error),
+    })
+}
+
+#[derive(Default)]
+pub(crate) struct Ports {
+    /// Best first.
+    pub open: Vec<Port>,
+    /// Transports that were wanted, and why they are not open.
+    pub missing: Vec<(Transport, Error)>,
+}
+
+/// The port for a connection, and why each better one was passed over.
+#[derive(Clone, Debug)]
+pub(super) struct Choice {
+    pub port: PortIndex,
+    pub skipped: Vec<(Transport, String)>,
+}
+
+impl Ports {
+    pub fn get(&self, index: PortIndex) -> &Port {
+        &self.open[index.0]
+    }
+
+    pub(super) fn find(&self, code: TransportCode) -> Option<PortIndex> {
+        self.open.iter().position(|port| TransportCode::from(port.transport) == code).map(PortIndex)
+    }
+
+    /// `near` is our end of the session with the peer.
+    pub(super) fn local_port(&self, index: PortIndex, near: IpAddr) -> Result<LocalPort, Error> {
+        self.get(index).device.local_port(Some(near)).map_err(Error::device)
+    }
+
+    pub(super) fn offers(&self, near: IpAddr) -> Vec<Offer> {
+        let open = self.open.iter().map(|Port { transport, device, .. }| {
+            let offered =
+                |local: LocalPort| OfferedPort { address: local.address, xrc: device.info().xrc };
+            (*transport, device.local_port(Some(near)).map(offered).map_err(Text::new))
+        });
+        let missing = self.missing.iter().map(|(transport, why)| (*transport, Err(Text::new(why))));
+        open.chain(missing)
+            .map(|(transport, port)| Offer { transport: transport.into(), port })
+            .collect()
+    }
+
+    pub(super) fn choose(
+        &self,
+        offers: &[Offer],
+        near: IpAddr,
+        qp: QpKind,
+    ) -> Result<Choice, Error> {
+        let mut skipped = Vec::new();
+        for transport in Transport::ALL {
+            if let Some(port) = self.find(transport.into()) {
+                match self.check(port, offers, near, qp) {
+                    Ok(()) => return Ok(Choice { port, skipped }),
+                    Err(why) => skipped.push((transport, why)),
+                }
+            }
+            let missing = self.missing.iter().filter(|(missing, _)| *missing == transport);
+            skipped.extend(missing.map(|(_, why)| (transport, why.to_string())));
+        }
+        let reasons: Vec<_> = skipped.iter().map(|(name, why)| format!("{name}: {why}")).collect();
+        let message = format!("no transport reaches the peer ({})", reasons.join(") ("));
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    fn check(
+        &self,
+        port: PortIndex,
+        offers: &[Offer],
+        near: IpAddr,
+        qp: QpKind,
+    ) -> Result<(), String> {
+        let Port { transport, device, .. } = self.get(port);
+        let offer = offers.iter().find(|offer| offer.transport == (*transport).into());
+        let offer = offer.ok_or("the peer is set to another transport")?;
+        let remote = offer.port.as_ref().map_err(|why| format!("on the peer, {why}"))?;
+        let local = self.local_port(port, near).map_err(|error| error.to_string())?;
+        device.check_reach(&local, &remote.address).map_err(|error| error.to_string())?;
+        match (qp, device.info().xrc, remote.xrc) {
+            (QpKind::Xrc, false, _) => {
+                Err(format!("{} has no XRC; use RC or UD", device.info().name))
+            }
+            (QpKind::Xrc, _, false) => Err("the peer's device has no XRC; use RC or UD".into()),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,290 @@
+//! The life of sessions: dialling, the handshake, one per peer node, heartbeats and loss.
+
+use super::Control;
+use super::network::{Ends, SocketId};
+use super::session::{Session, Stage};
+use crate::proto::channel::Side;
+use crate::proto::handshake::{Acquaintance, Handshake};
+use crate::wire::control::{Greeting, ListenerKey, Message, NodeId, VERSION, Welcome};
+use crate::{Error, ErrorKind};
+
+/// Sockets that have not proven themselves. Beyond this the oldest makes way, so that idle
+/// strangers cannot keep a real peer out.
+const MAX_HANDSHAKES: usize = 512;
+const MAX_SESSIONS: usize = 16_384;
+/// So that one talkative peer cannot hold up the others' heartbeats.
+const MESSAGES_PER_STEP: usize = 32;
+
+/// Where an address that this node has dialled leads.
+#[derive(Clone, Copy)]
+pub(super) struct Route {
+    pub session: SocketId,
+    /// Known once the session is established.
+    pub listener: Option<ListenerKey>,
+}
+
+impl Control {
+    pub(super) fn route_to(&mut self, address: &str) -> Route {
+        if let Some(&route) = self.routes.get(address) {
+            return route;
+        }
+        let id = self.new_socket_id();
+        self.network.dial(id, address);
+        self.add_session(id, Side::Dialler, Stage::Dialling, None);
+        let route = Route { session: id, listener: None };
+        self.routes.insert(address.to_owned(), route);
+        route
+    }
+
+    pub(super) fn admit_session(&mut self, id: SocketId, ends: Ends, listener: ListenerKey) {
+        if self.sessions.len() >= MAX_SESSIONS {
+            tracing::warn!(peer = %ends.peer, "refused a session: there are {MAX_SESSIONS}");
+            return self.network.close(id);
+        }
+        if self.unproven.len() >= MAX_HANDSHAKES
+            && let Some(oldest) = self.unproven.pop_first()
+        {
+            self.end_session(oldest, &Error::new(ErrorKind::Exhausted, "too many handshakes"));
+        }
+        self.unproven.insert(id);
+        let stage = Stage::Shaking(Handshake::Listening, Some(listener));
+        self.add_session(id, Side::Listener, stage, Some(ends));
+    }
+
+    fn add_session(&mut self, id: SocketId, side: Side, stage: Stage, ends: Option<Ends>) {
+        let timeout = self.settings.connect_timeout;
+        self.sessions.insert(id, Session::new(side, stage, ends, self.now + timeout));
+        self.check_within(timeout);
+        self.ready.insert(id);
+    }
+
+    pub(super) fn tell(&mut self, id: SocketId, message: &Message) {
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.channel.send(message);
+            self.unwritten.insert(id);
+        }
+    }
+
+    pub(super) fn serve_session(&mut self, id: SocketId) {
+        self.unwritten.insert(id);
+        for _ in 0..MESSAGES_PER_STEP {
+            match self.advance_session(id) {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => return self.end_session(id, &error),
+            }
+        }
+        self.ready.insert(id);
+    }
+
+    /// Handles one message or reads some bytes. Returns whether there may be more to do.
+    fn advance_session(&mut self, id: SocketId) -> Result<bool, Error> {
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(false) };
+        match session.stage {
+            Stage::Dialling => {
+                let Some(ends) = self.network.dialled(id).transpose()? else { return Ok(false) };
+                self.greet(id, ends);
+                return Ok(true);
+            }
+            Stage::Shaking(..) => {
+                if self.shake(id)? {
+                    return Ok(true);
+                }
+            }
+            // The listener says no more until it hears from us; its leaving shows at the deadline.
+            Stage::Proven(_) => return Ok(false),
+            Stage::Established(_) => {
+                if let Some((message, _)) = session.channel.receive()? {
+                    session.deadline = self.now + self.settings.peer_timeout;
+                    return self.obey(id, message).map(|()| true);
+                }
+            }
+        }
+        self.sessions.get_mut(&id).map_or(Ok(false), |session| session.read(id, &mut *self.network))
+    }
+
+    fn obey(&mut self, id: SocketId, message: Message) -> Result<(), Error> {
+        match message {
+            Message::Heartbeat => {}
+            Message::Connect(request) => self.on_connect(id, request)?,
+            Message::Accept { number, end } => self.on_accept(id, number, end),
+            Message::Disconnect { number, farewell } => self.on_disconnect(id, number, farewell),
+            Message::OpenXrc { pair, transport, sender } => {
+                self.on_open_xrc(id, pair, transport, &sender)
+            }
+            Message::XrcOpened { pair, receiver } => self.on_xrc_opened(id, pair, receiver),
+            Message::CloseXrc { pair } => self.on_close_xrc(id, pair),
+        }
+        Ok(())
+    }
+
+    fn greeting(&self, ends: Ends) -> Greeting {
+        Greeting {
+            oldest_version: VERSION,
+            newest_version: VERSION,
+            features: 0,
+            node: self.node,
+            nonce: [self.environment.random(), self.environment.random()],
+            has_key: self.settings.key.is_some(),
+            peer_timeout_ms: self.settings.peer_timeout.as_millis() as u64,
+            offers: self.ports.offers(ends.local.ip()),
+        }
+    }
+
+    fn greet(&mut self, id: SocketId, ends: Ends) {
+        let greeting = self.greeting(ends);
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.ends = Some(ends);
+            session.stage = Stage::Shaking(Handshake::dial(&mut session.channel, greeting), None);
+        }
+    }
+
+    /// Returns whether the peer has proven itself.
+    fn shake(&mut self, id: SocketId) -> Result<bool, Error> {
+        let Some(mut session) = self.sessions.remove(&id) else { return Ok(false) };
+        let outcome = match (&mut session.stage, session.ends) {
+            (Stage::Shaking(handshake, listener), Some(ends)) => {
+                handshake.advance(&mut session.channel, self.settings.key.as_ref(), |peer| {
+                    Welcome {
+                        greeting: self.greeting(ends),
+                        listener: listener.unwrap_or(ListenerKey(0)),
+                        acquainted: self.by_node.contains_key(&peer.node),
+                    }
+                })
+            }
+            _ => Ok(None),
+        };
+        let side = session.channel.side();
+        let session = self.sessions.entry(id).or_insert(session);
+        let Some(acquaintance) = outcome? else { return Ok(false) };
+        let node = acquaintance.peer.node;
+        if side == Side::Listener {
+            self.establish(id, acquaintance.peer);
+        } else {
+            session.stage = Stage::Proven(Box::new(acquaintance));
+            self.undecided.insert(id);
+        }
+        self.decide_sessions_with(node);
+        Ok(true)
+    }
+
+    fn establish(&mut self, id: SocketId, peer: Greeting) {
+        let Some(session) = self.sessions.get_mut(&id) else { return };
+        tracing::debug!(peer = ?session.ends.map(|ends| ends.peer), "session established");
+        // A node that dials itself must go on using the dialling end.
+        if peer.node != self.node || session.channel.side() == Side::Dialler {
+            self.by_node.entry(peer.node).or_insert(id);
+        }
+        session.stage = Stage::Established(peer);
+        session.deadline = self.now + self.settings.peer_timeout;
+        let interval = session.heartbeat_interval().unwrap_or_default();
+        session.next_heartbeat = self.now + interval;
+        self.unproven.remove(&id);
+        self.check_within(interval.min(self.settings.peer_timeout));
+    }
+
+    /// Keeps one session for each peer node, even when both sides dial at once.
+    ///
+    /// Only a dialler gives a session up, and only before confirming it, so no session that is
+    /// in use is lost. Of two that cross, the one that is confirmed already or was dialled by
+    /// the lower node id stays.
+    fn decide_sessions_with(&mut self, node: NodeId) {
+        for id in self.undecided.clone() {
+            let Some(Session { stage: Stage::Proven(known), .. }) = self.sessions.get(&id) else {
+                continue;
+            };
+            let Acquaintance { peer, welcome } = (**known).clone();
+            let yields = node != self.node && (welcome.acquainted || self.node > node);
+            let kept = match self.by_node.get(&node) {
+                _ if peer.node != node => continue,
+                Some(&existing) => existing,
+                None if yields && self.is_being_dialled_by(node) => continue,
+                None => id,
+            };
+            self.undecided.remove(&id);
+            for route in self.routes.values_mut().filter(|route| route.session == id) {
+                *route = Route { session: kept, listener: Some(welcome.listener) };
+            }
+            if kept == id {
+                self.establish(id, peer);
+                self.tell(id, &Message::Heartbeat);
+                self.ready.insert(id);
+            } else {
+                self.sessions.remove(&id);
+                self.network.close(id);
+            }
+            self.wake_connections_awaiting_session(id);
+        }
+    }
+
+    fn is_being_dialled_by(&self, node: NodeId) -> bool {
+        let mut unproven = self.unproven.iter().filter_map(|id| self.sessions.get(id));
+        unproven.any(|session| claimed_node(session) == Some(node))
+    }
+
+    /// Sends due heartbeats and ends silent sessions.
+    pub(super) fn check_sessions(&mut self) {
+        for id in self.sessions.keys().copied().collect::<Vec<_>>() {
+            if self.sessions.get(&id).is_some_and(|session| session.deadline <= self.now) {
+                // If it was this process that stood still, the peer's heartbeats are waiting.
+                self.serve_session(id);
+            }
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            if session.deadline <= self.now {
+                let error =
+                    session.timed_out(self.settings.connect_timeout, self.settings.peer_timeout);
+                self.end_session(id, &error);
+                continue;
+            }
+            let mut next = session.deadline;
+            if let Some(interval) = session.heartbeat_interval() {
+                // A little early, so that many sessions come to share one wake-up.
+                if session.next_heartbeat <= self.now + interval / 2 {
+                    session.next_heartbeat = self.now + interval;
+                    session.channel.send(&Message::Heartbeat);
+                    self.unwritten.insert(id);
+                }
+                next = next.min(session.next_heartbeat);
+            }
+            self.check_within(next - self.now);
+        }
+    }
+
+    pub(super) fn write_sessions(&mut self) {
+        while let Some(id) = self.unwritten.pop_first() {
+            if let Some(session) = self.sessions.get_mut(&id)
+                && let Err(error) = session.write(id, &mut *self.network)
+            {
+                self.end_session(id, &error);
+            }
+        }
+    }
+
+    pub(super) fn end_session(&mut self, id: SocketId, error: &Error) {
+        let Some(mut session) = self.sessions.remove(&id) else { return };
+        tracing::debug!(peer = ?session.ends.map(|ends| ends.peer), %error, "session ended");
+        // A refused dialler learns why from the welcome, which may not have left yet.
+        let _ = session.write(id, &mut *self.network);
+        self.network.close(id);
+        self.unproven.remove(&id);
+        self.undecided.remove(&id);
+        self.routes.retain(|_, route| route.session != id);
+        self.by_node.retain(|_, session| *session != id);
+        self.fail_connections_of(id, error);
+        self.retire_xrc_senders_of(id);
+        let claimed = claimed_node(&session);
+        for (port, qp) in session.xrc_receivers.into_values() {
+            self.retire_xrc_receiver(port, qp);
+        }
+        if let Some(node) = claimed {
+            self.decide_sessions_with(node);
+        }
+    }
+}
+
+fn claimed_node(session: &Session) -> Option<NodeId> {
+    match &session.stage {
+        Stage::Shaking(handshake, _) => handshake.claimed_peer().map(|peer| peer.node),
+        _ => None,
+    }
+}

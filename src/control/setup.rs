@@ -1,0 +1,229 @@
+//! Setting a connection up over a session.
+//!
+//! ```text
+//! connecting side                         accepting side
+//!   lease a QP and an SRQ
+//!   Connect (token, queues)  ->             lease a QP and an SRQ, connect the QP
+//!                                           its worker attaches, and so has buffers ready
+//!   connect the QP           <-  Accept (token, queues)
+//!   its worker attaches and sends the first packet, which proves the path
+//! ```
+
+use verbline_transport::device::{LocalPort, Psn};
+use verbline_transport::queue::{BUFFER_LEN, Destination};
+
+use super::Control;
+use super::connections::{Connection, Role, Stage};
+use super::mail::{Attachment, ConnectionInfo, Mail, Origin, PortIndex, Serial};
+use super::network::SocketId;
+use super::queues::Place;
+use crate::wire::control::{ConnectionNumber, End, Message, Queues, Request};
+use crate::wire::control::{TransportCode, WorkerIndex, XrcPair};
+use crate::wire::packet::Token;
+use crate::{Error, ErrorKind, QpKind};
+
+/// Smaller buffers than this leave no room for a frame.
+const LEAST_PACKET_LEN: usize = 256;
+
+impl Control {
+    /// Runs one step of a set-up, with the connection out of the table so that the step can use
+    /// the rest of the control plane.
+    fn with_connection(
+        &mut self,
+        serial: Serial,
+        step: impl FnOnce(&mut Self, &mut Connection) -> Result<(), Error>,
+    ) {
+        let Some(mut connection) = self.connections.remove(&serial) else { return };
+        let outcome = step(self, &mut connection);
+        self.connections.insert(serial, connection);
+        if let Err(error) = outcome {
+            self.fail_connection(serial, &error);
+        }
+    }
+
+    pub(super) fn advance_connection(&mut self, serial: Serial) {
+        self.with_connection(serial, |control, connection| {
+            if connection.stage == Stage::AwaitingSession {
+                control.choose_port(connection)?;
+            }
+            if connection.stage == Stage::AwaitingQp && control.has_qp(connection)? {
+                control.propose(serial, connection)?;
+            }
+            Ok(())
+        });
+    }
+
+    fn choose_port(&mut self, connection: &mut Connection) -> Result<(), Error> {
+        let Role::Connecting { address, .. } = &connection.role else { return Ok(()) };
+        let route = self.route_to(address);
+        connection.session = route.session;
+        let Some(session) = self.sessions.get_mut(&route.session) else { return Ok(()) };
+        let (Some((peer, ends)), Some(_)) = (session.peer(), route.listener) else { return Ok(()) };
+        let choice = match session.choices.get(&connection.kind) {
+            Some(choice) => choice.clone(),
+            None => self.ports.choose(&peer.offers, ends.local.ip(), connection.kind)?,
+        };
+        session.choices.insert(connection.kind, choice.clone());
+        (connection.port, connection.skipped) = (choice.port, choice.skipped);
+        connection.stage = Stage::AwaitingQp;
+        Ok(())
+    }
+
+    /// The port for a transport that the peer has named, as it would reach that peer.
+    pub(super) fn port_named(
+        &self,
+        session: SocketId,
+        transport: TransportCode,
+    ) -> Result<(PortIndex, LocalPort), Error> {
+        let port = self.ports.find(transport);
+        let port = port.ok_or_else(|| Error::protocol("a transport that was not offered"))?;
+        Ok((port, self.port_towards(session, port)?))
+    }
+
+    fn port_towards(&self, session: SocketId, port: PortIndex) -> Result<LocalPort, Error> {
+        let ends = self.sessions.get(&session).and_then(|session| session.ends);
+        self.ports.local_port(port, ends.ok_or_else(session_ended)?.local.ip())
+    }
+
+    fn has_qp(&mut self, connection: &mut Connection) -> Result<bool, Error> {
+        let Connection { worker, port, kind, session, .. } = *connection;
+        if connection.lease.is_none() {
+            let local = self.port_towards(session, port)?;
+            connection.lease = Some(self.lease(Place { worker, port }, kind, session, local)?);
+        }
+        connection.lease.as_ref().map_or(Ok(false), |lease| self.is_ready(lease))
+    }
+
+    /// Puts a connection whose QP is ready to whoever has to agree to it next.
+    fn propose(&mut self, serial: Serial, connection: &mut Connection) -> Result<(), Error> {
+        let (address, token, worker) = match &connection.role {
+            Role::Connecting { address, token, worker } => (address, *token, *worker),
+            &Role::Accepting(peer) => {
+                self.attach(serial, connection, &peer)?;
+                connection.stage = Stage::Attaching;
+                return Ok(());
+            }
+        };
+        let route = self.routes.get(address).filter(|route| route.session == connection.session);
+        let listener = route.and_then(|route| route.listener).ok_or_else(session_ended)?;
+        let end = self.own_end(connection, token)?;
+        let session = self.sessions.get_mut(&connection.session).ok_or_else(session_ended)?;
+        let number = ConnectionNumber(2 * serial.0 + session.channel.side() as u64);
+        session.connections.insert(number, serial);
+        (connection.number, connection.stage) = (Some(number), Stage::AwaitingAccept);
+        let worker = worker.map(|index| WorkerIndex(index.try_into().unwrap_or(u16::MAX)));
+        let transport = self.ports.get(connection.port).transport.into();
+        let request = Request { number, listener, worker, transport, end };
+        self.tell(connection.session, &Message::Connect(request));
+        Ok(())
+    }
+
+    fn own_end(&self, connection: &Connection, token: Token) -> Result<End, Error> {
+        let lease = connection.lease.as_ref().ok_or_else(session_ended)?;
+        let queues = match (connection.kind, lease.srq.number()) {
+            (QpKind::Xrc, Some(srq)) => Queues::Xrc { sends_on: XrcPair(lease.qp_serial.0), srq },
+            (QpKind::Ud, _) => Queues::Ud {
+                address: lease.local.address,
+                mtu: lease.local.mtu,
+                qp: lease.qp.number(),
+                first_sequence: lease.first_sequence,
+            },
+            _ => Queues::Rc(lease.end()),
+        };
+        Ok(End {
+            token,
+            worker: connection.worker,
+            max_message_len: self.settings.max_message_len as u32,
+            max_packet_len: BUFFER_LEN as u16,
+            queues,
+        })
+    }
+
+    /// Joins our queues to the peer's, and hands the connection to its worker.
+    fn attach(
+        &mut self,
+        serial: Serial,
+        connection: &mut Connection,
+        peer: &End,
+    ) -> Result<(), Error> {
+        let Connection { worker, port, kind, .. } = *connection;
+        let lease = connection.lease.as_ref().ok_or_else(session_ended)?;
+        self.is_ready(lease)?;
+        let session = self.sessions.get(&connection.session).ok_or_else(session_ended)?;
+        let info = ConnectionInfo {
+            transport: self.ports.get(port).transport,
+            qp: kind,
+            peer: session.ends.ok_or_else(session_ended)?.peer,
+            peer_worker: peer.worker.0.into(),
+            max_message_len: self.settings.max_message_len.min(peer.max_message_len as usize),
+            skipped: std::mem::take(&mut connection.skipped),
+        };
+        let (mut max_packet_len, mut sequences) =
+            (BUFFER_LEN.min(peer.max_packet_len.into()), None);
+        let (destination, origin) = match (kind, peer.queues) {
+            _ if max_packet_len < LEAST_PACKET_LEN => return Err(Error::protocol("tiny buffers")),
+            (QpKind::Rc, Queues::Rc(end)) => {
+                let psn = Psn::new(lease.first_sequence);
+                lease.qp.connect(&lease.local, psn, &end).map_err(Error::device)?;
+                (Destination::Connected, Origin::Through(lease.qp.number()))
+            }
+            (QpKind::Xrc, Queues::Xrc { sends_on, srq }) => {
+                let receiver = session.xrc_receivers.get(&sends_on).filter(|(at, _)| *at == port);
+                let (_, receiver) =
+                    receiver.ok_or_else(|| Error::protocol("an unopened XRC pair"))?;
+                (Destination::Srq(srq), Origin::Through(receiver.number()))
+            }
+            (QpKind::Ud, Queues::Ud { address, mtu, qp, first_sequence }) => {
+                max_packet_len = max_packet_len.min(mtu.min(lease.local.mtu).bytes());
+                sequences = Some((lease.first_sequence, first_sequence));
+                let ah =
+                    self.address_handle(Place { worker, port }, lease.local.path_to(&address))?;
+                (Destination::Datagram(ah, qp), Origin::From(address, qp))
+            }
+            _ => return Err(Error::protocol("an answer for another kind of QP")),
+        };
+        let attachment = Attachment {
+            serial,
+            dialled: matches!(connection.role, Role::Connecting { .. }),
+            port,
+            srq: lease.srq.clone(),
+            qp_serial: lease.qp_serial,
+            qp: lease.qp.clone(),
+            destination,
+            origin,
+            peer_token: peer.token,
+            max_packet_len,
+            sequences,
+            info,
+        };
+        self.mail(worker, Mail::Attach(Box::new(attachment)));
+        Ok(())
+    }
+
+    pub(super) fn on_attached(&mut self, serial: Serial, token: Token) {
+        self.with_connection(serial, |control, connection| {
+            if let (Stage::Attaching, Some(number)) = (connection.stage, connection.number) {
+                let end = control.own_end(connection, token)?;
+                control.tell(connection.session, &Message::Accept { number, end });
+                connection.stage = Stage::Attached;
+            }
+            Ok(())
+        });
+    }
+
+    pub(super) fn on_accept(&mut self, session: SocketId, number: ConnectionNumber, peer: End) {
+        let Some(serial) = self.serial_of(session, number) else { return };
+        self.with_connection(serial, |control, connection| {
+            if connection.stage != Stage::AwaitingAccept {
+                return Err(Error::protocol("an answer that was not asked for"));
+            }
+            control.attach(serial, connection, &peer)?;
+            connection.stage = Stage::Attached;
+            Ok(())
+        });
+    }
+}
+
+fn session_ended() -> Error {
+    Error::new(ErrorKind::PeerLost, "the session with the peer ended during the set-up; try again")
+}

@@ -1,0 +1,112 @@
+//! Accepted messages that no packet has had room for yet, in one reusable allocation.
+
+/// Each entry is two of these and then its bytes: the message's length, and how much is left.
+const FIELD_LEN: usize = size_of::<u32>();
+const ENTRY_HEADER_LEN: usize = 2 * FIELD_LEN;
+
+/// What remains to be sent of one message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Unsent<'a> {
+    pub total_len: usize,
+    pub rest: &'a [u8],
+}
+
+impl<'a> Unsent<'a> {
+    pub fn whole(message: &'a [u8]) -> Self {
+        Self { total_len: message.len(), rest: message }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.rest.len() == self.total_len
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Backlog {
+    bytes: Vec<u8>,
+    /// Where the first entry begins.
+    start: usize,
+}
+
+impl Backlog {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.start == self.bytes.len()
+    }
+
+    /// Whether a message fits within `limit` bytes. An empty backlog takes any one message.
+    #[inline]
+    pub fn admits(&self, len: usize, limit: usize) -> bool {
+        self.is_empty() || self.bytes.len() - self.start + ENTRY_HEADER_LEN + len <= limit
+    }
+
+    #[inline]
+    pub fn push(&mut self, message: Unsent<'_>) {
+        // Moving what is left costs no more than did adding what has gone.
+        if self.start > 0 && self.start >= self.bytes.len() - self.start {
+            self.bytes.drain(..self.start);
+            self.start = 0;
+        }
+        self.bytes.extend_from_slice(&header(message.total_len, message.rest.len()));
+        self.bytes.extend_from_slice(message.rest);
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<Unsent<'_>> {
+        let (header, bytes) = self.bytes[self.start..].split_first_chunk()?;
+        let header = u64::from_ne_bytes(*header);
+        Some(Unsent { total_len: (header >> 32) as usize, rest: &bytes[..header as u32 as usize] })
+    }
+
+    /// Leaves only the last `left` bytes of the first message, or with `None` nothing of it.
+    #[inline]
+    pub fn shorten_front(&mut self, left: Option<usize>) {
+        let Some(Unsent { total_len, rest }) = self.front() else { return };
+        let end = self.start + ENTRY_HEADER_LEN + rest.len();
+        self.start = left.map_or(end, |left| end - left - ENTRY_HEADER_LEN);
+        if let Some(left) = left {
+            self.bytes[self.start..][..ENTRY_HEADER_LEN].copy_from_slice(&header(total_len, left));
+        }
+    }
+
+    /// Frees the allocation if nothing waits.
+    pub fn shrink(&mut self) {
+        if self.is_empty() {
+            *self = Self::default();
+        }
+    }
+}
+
+#[inline]
+fn header(total_len: usize, left: usize) -> [u8; ENTRY_HEADER_LEN] {
+    ((total_len as u64) << 32 | left as u64).to_ne_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_come_back_in_order_from_where_they_were_left() {
+        let mut backlog = Backlog::default();
+        backlog.push(Unsent { total_len: 9, rest: b"defghi" });
+        backlog.push(Unsent::whole(b""));
+        backlog.shorten_front(Some(2));
+        assert_eq!(backlog.front(), Some(Unsent { total_len: 9, rest: b"hi" }));
+        backlog.shorten_front(None);
+        backlog.push(Unsent::whole(b"last"));
+        assert_eq!(backlog.front(), Some(Unsent::whole(b"")));
+        backlog.shorten_front(None);
+        assert_eq!(backlog.front(), Some(Unsent::whole(b"last")));
+        backlog.shorten_front(None);
+        assert!(backlog.is_empty() && backlog.front().is_none());
+    }
+
+    #[test]
+    fn empty_messages_count_against_the_limit_and_only_an_empty_backlog_exceeds_it() {
+        let mut backlog = Backlog::default();
+        assert!(backlog.admits(1000, 16));
+        backlog.push(Unsent::whole(b""));
+        assert!(backlog.admits(0, 16) && !backlog.admits(1, 16));
+    }
+}

@@ -1,0 +1,8 @@
+//! Protocol state machines. They do no I/O and read no clock.
+
+pub(crate) mod backlog;
+pub(crate) mod channel;
+pub(crate) mod credit;
+pub(crate) mod handshake;
+pub(crate) mod reassembly;
+pub(crate) mod reliable;

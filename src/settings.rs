@@ -1,0 +1,195 @@
+//! The choices that a program makes about a node and about each connection.
+
+use std::fmt;
+use std::time::Duration;
+
+use verbline_transport::{queue, verbs};
+
+use crate::{Error, ErrorKind, SharedKey};
+
+/// What carries a connection's messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory, between processes of one user on one host.
+    Shm,
+    /// InfiniBand or RoCE, through libibverbs.
+    Rdma,
+}
+
+impl Transport {
+    /// Best first.
+    pub(crate) const ALL: [Self; 2] = [Self::Shm, Self::Rdma];
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// The kind of queue pair under a connection. All are reliable and ordered; they differ in how
+/// many QPs a node needs, and in speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum QpKind {
+    /// A QP for each connection.
+    #[default]
+    Rc,
+    /// One QP for each worker, with reliability in software.
+    Ud,
+    /// Two QPs for each worker and peer node.
+    Xrc,
+}
+
+impl QpKind {
+    pub(crate) const COUNT: usize = queue::QpKind::ALL.len();
+
+    pub(crate) fn of_queue(self) -> queue::QpKind {
+        match self {
+            Self::Rc => queue::QpKind::Rc,
+            Self::Ud => queue::QpKind::Ud,
+            Self::Xrc => queue::QpKind::Xrc,
+        }
+    }
+}
+
+impl fmt::Display for QpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rc => "rc",
+            Self::Ud => "ud",
+            Self::Xrc => "xrc",
+        })
+    }
+}
+
+/// How [`Worker::wait`](crate::Worker::wait) waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PollMode {
+    /// Spins for up to 50 µs, less if spinning has not been paying off, and then sleeps.
+    #[default]
+    Adaptive,
+    /// Spins. Give the worker a core of its own, with [`Worker::pin`](crate::Worker::pin).
+    Busy,
+    /// Sleeps whenever there is nothing to do.
+    Event,
+}
+
+impl fmt::Display for PollMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Adaptive => "adaptive",
+            Self::Busy => "busy",
+            Self::Event => "event",
+        })
+    }
+}
+
+/// Choices for one connection, for [`Worker::connect_with`](crate::Worker::connect_with).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ConnectOptions {
+    pub(crate) qp: QpKind,
+    pub(crate) worker: Option<usize>,
+}
+
+impl ConnectOptions {
+    /// RC, to whichever worker listens at the address.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The kind of QP to use.
+    pub fn qp(self, qp: QpKind) -> Self {
+        Self { qp, ..self }
+    }
+
+    /// Connects to the peer node's worker with this [index](crate::Worker::index), whichever of
+    /// its workers listens at the address.
+    pub fn worker(self, index: usize) -> Self {
+        Self { worker: Some(index), ..self }
+    }
+}
+
+/// A node's settings. [`Builder`](crate::Builder) documents each.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub transport: Option<Transport>,
+    pub verbs: verbs::Options,
+    pub poll_mode: PollMode,
+    pub key: Option<SharedKey>,
+    pub no_auth: bool,
+    pub packing: bool,
+    pub max_message_len: usize,
+    pub send_backlog: usize,
+    pub max_connections: usize,
+    pub connect_timeout: Duration,
+    pub peer_timeout: Duration,
+    pub stall_timeout: Duration,
+    pub idle_after: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transport: None,
+            verbs: verbs::Options::default(),
+            poll_mode: PollMode::default(),
+            key: None,
+            no_auth: false,
+            packing: true,
+            max_message_len: 64 << 20,
+            send_backlog: 256 << 10,
+            max_connections: 16_384,
+            connect_timeout: Duration::from_secs(10),
+            peer_timeout: Duration::from_secs(5),
+            stall_timeout: Duration::from_secs(60),
+            idle_after: Duration::from_millis(100),
+        }
+    }
+}
+
+impl Settings {
+    pub const MAX_CONNECTIONS: usize = 1 << 20;
+    pub const MAX_WORKERS: usize = 250;
+    /// As good as for ever, yet safe to add to any instant.
+    pub const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+    pub fn validated(mut self, workers: usize) -> Result<Self, Error> {
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        for (name, value, most) in [
+            ("the number of workers", workers, Self::MAX_WORKERS),
+            ("`max_message_len`", self.max_message_len, u32::MAX as usize),
+            ("`max_connections`", self.max_connections, Self::MAX_CONNECTIONS),
+        ] {
+            if !(1..=most).contains(&value) {
+                return invalid(format!("{name} is {value}; it must be from 1 to {most}"));
+            }
+        }
+        for (name, wait) in [
+            ("connect_timeout", &mut self.connect_timeout),
+            ("peer_timeout", &mut self.peer_timeout),
+            ("stall_timeout", &mut self.stall_timeout),
+            ("idle_after", &mut self.idle_after),
+        ] {
+            if *wait < Duration::from_millis(1) {
+                return invalid(format!("`{name}` is {wait:?}; it must be at least 1 ms"));
+            }
+            *wait = Self::LONGEST_WAIT.min(*wait);
+        }
+        if self.transport == Some(Transport::Shm) && self.names_rdma_hardware() {
+            return invalid("an RDMA device, port or GID index is named, but the transport is shm; leave out one or the other".into());
+        }
+        Ok(self)
+    }
+
+    pub fn names_rdma_hardware(&self) -> bool {
+        let verbs::Options { device, port, gid_index } = &self.verbs;
+        device.is_some() || port.is_some() || gid_index.is_some()
+    }
+}

@@ -1,0 +1,214 @@
+//! What two nodes say over their TCP session, encoded with postcard.
+//!
+//! A later version may append fields to a message, which older ones ignore, and may add messages
+//! and variants, which it sends only to peers whose greeting has the matching feature bit.
+
+use serde::{Deserialize, Serialize};
+use verbline_transport::device::{Address, Mtu, QpNumber, SrqNumber};
+use verbline_transport::queue::QpEnd;
+
+use super::packet::Token;
+use crate::Transport;
+
+/// The first bytes in each direction.
+pub(crate) const MAGIC: &[u8; 8] = b"VERBLINE";
+pub(crate) const VERSION: u16 = 1;
+
+macro_rules! wire_id {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub(crate) struct $name(pub $inner);
+    };
+}
+
+wire_id!(
+    /// One life of one node: random, and new at every start.
+    NodeId([u64; 2])
+);
+wire_id!(
+    /// A listening address. Random, so that only a peer that has dialled it can connect to it.
+    ListenerKey(u64)
+);
+wire_id!(
+    /// A connection within a session: even if the side that dialled the session began it.
+    ConnectionNumber(u64)
+);
+wire_id!(
+    /// An XRC send QP and its receive QP, numbered by the sending side.
+    XrcPair(u64)
+);
+wire_id!(
+    /// A worker's place in its node.
+    WorkerIndex(u16)
+);
+wire_id!(
+    /// A transport as a number, so that an offer of a newer one can be passed over.
+    TransportCode(u8)
+);
+
+impl From<Transport> for TransportCode {
+    fn from(transport: Transport) -> Self {
+        match transport {
+            Transport::Shm => Self(1),
+            Transport::Rdma => Self(2),
+        }
+    }
+}
+
+/// Words from the peer, for people.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Text(String);
+
+impl Text {
+    const MAX_CHARS: usize = 400;
+
+    pub fn new(text: impl ToString) -> Self {
+        Self(text.to_string().chars().take(Self::MAX_CHARS).collect())
+    }
+}
+
+impl std::fmt::Display for Text {
+    /// Escaped, so that it cannot forge log lines or drive a terminal.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.chars().take(Self::MAX_CHARS).try_for_each(|c| match c {
+            '"' | '\'' | '\\' => write!(f, "{c}"),
+            _ => write!(f, "{}", c.escape_debug()),
+        })
+    }
+}
+
+/// The dialler's first message, and part of the answer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    /// The protocol versions that the sender speaks. Both use the highest that they share.
+    pub oldest_version: u16,
+    pub newest_version: u16,
+    pub features: u64,
+    pub node: NodeId,
+    pub nonce: [u64; 2],
+    pub has_key: bool,
+    /// How long the sender waits for a sign of life.
+    pub peer_timeout_ms: u64,
+    pub offers: Vec<Offer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub transport: TransportCode,
+    /// Or why the sender cannot use that transport.
+    pub port: Result<OfferedPort, Text>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct OfferedPort {
+    pub address: Address,
+    pub xrc: bool,
+}
+
+/// The listener's first message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub greeting: Greeting,
+    pub listener: ListenerKey,
+    /// The listener already has a session with the dialler.
+    pub acquainted: bool,
+}
+
+/// Every message after the first. The dialler's first one confirms the session.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Heartbeat,
+    Connect(Request),
+    Accept {
+        number: ConnectionNumber,
+        end: End,
+    },
+    /// Ends a connection, or refuses one.
+    Disconnect {
+        number: ConnectionNumber,
+        farewell: Farewell,
+    },
+    /// Asks for an XRC receive QP connected to this send QP.
+    OpenXrc {
+        pair: XrcPair,
+        transport: TransportCode,
+        sender: QpEnd,
+    },
+    XrcOpened {
+        pair: XrcPair,
+        receiver: Result<QpEnd, Text>,
+    },
+    CloseXrc {
+        pair: XrcPair,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Request {
+    pub number: ConnectionNumber,
+    pub listener: ListenerKey,
+    pub worker: Option<WorkerIndex>,
+    pub transport: TransportCode,
+    pub end: End,
+}
+
+/// One end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct End {
+    pub token: Token,
+    pub worker: WorkerIndex,
+    pub max_message_len: u32,
+    /// The size of its receive buffers.
+    pub max_packet_len: u16,
+    pub queues: Queues,
+}
+
+/// Where one end sends from and receives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Queues {
+    Rc(QpEnd),
+    Ud { address: Address, mtu: Mtu, qp: QpNumber, first_sequence: u32 },
+    Xrc { sends_on: XrcPair, srq: SrqNumber },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Farewell {
+    /// The sender has all that the receiver sent, its close included.
+    Clean,
+    Failed(Text),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_text_cannot_break_the_line_or_reach_the_terminal() {
+        let text = Text(format!("it's \"x\"\n\u{1b}[2J\u{202e}é{}", "y".repeat(1000)));
+        let shown = text.to_string();
+        assert!(shown.starts_with(r#"it's "x"\n\u{1b}[2J\u{202e}é"#), "{shown}");
+        assert!(shown.len() < 500);
+    }
+
+    #[test]
+    fn a_connect_request_keeps_its_bytes() {
+        let queues = Queues::Xrc { sends_on: XrcPair(9), srq: SrqNumber::new(10) };
+        let end = End {
+            token: 5.into(),
+            worker: WorkerIndex(6),
+            max_message_len: 7,
+            max_packet_len: 8,
+            queues,
+        };
+        let request = Message::Connect(Request {
+            number: ConnectionNumber(300),
+            listener: ListenerKey(3),
+            worker: Some(WorkerIndex(4)),
+            transport: Transport::Rdma.into(),
+            end,
+        });
+        let bytes = postcard::to_stdvec(&request).unwrap();
+        assert_eq!(bytes, [1, 0xac, 2, 3, 1, 4, 2, 5, 6, 7, 8, 2, 9, 10]);
+    }
+}

@@ -1,0 +1,196 @@
+//! The data path's packets. One packet is one work request and spends one receive buffer.
+//!
+//! ```text
+//! packet   8-byte header, on UD a 12-byte sequence header, then any number of frames
+//! header   bits 0..48 the receiver's token, 48..56 credits granted, 56..64 flags
+//! frame    1 byte kind, 1 byte zero, 2 bytes body length, then the body
+//! ```
+//!
+//! All integers are little-endian. A 32-byte message takes 44 bytes, or 56 on UD.
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) const PACKET_HEADER_LEN: usize = 8;
+pub(crate) const FRAME_HEADER_LEN: usize = 4;
+/// A first fragment's body begins with the length of the whole message.
+pub(crate) const TOTAL_LEN_LEN: usize = 4;
+
+/// Names a connection to the worker that receives on it: a slot in its table, and a salt that
+/// differs from that of the slot's earlier connections. Never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "u64")]
+pub(crate) struct Token(u64);
+
+impl Token {
+    pub const BITS: u32 = 48;
+    const SLOT_BITS: u32 = 20;
+    const SALTS: u64 = (1 << (Self::BITS - Self::SLOT_BITS)) - 1;
+
+    pub fn new(slot: usize, random: u64) -> Self {
+        debug_assert!(slot < 1 << Self::SLOT_BITS);
+        Self((1 + random % Self::SALTS) << Self::SLOT_BITS | slot as u64)
+    }
+
+    /// The token for this slot's next connection.
+    pub fn successor(self) -> Self {
+        Self::new(self.slot(), self.0 >> Self::SLOT_BITS)
+    }
+
+    #[inline]
+    pub fn slot(self) -> usize {
+        (self.0 % (1 << Self::SLOT_BITS)) as usize
+    }
+
+    #[inline]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+}
+
+impl From<u64> for Token {
+    /// Keeps the low 48 bits.
+    #[inline]
+    fn from(bits: u64) -> Self {
+        Self(bits % (1 << Self::BITS))
+    }
+}
+
+/// What a packet says about flow control.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Flow {
+    /// How many more packets the receiver of this one may send.
+    pub credits: u8,
+    /// This packet spends no credit, but the one buffer kept for such packets. It has no frames.
+    pub control: bool,
+    /// The peer's last control packet has arrived, so it may send another.
+    pub control_seen: bool,
+    /// This packet spent the sender's last credit.
+    pub hungry: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PacketHeader {
+    pub token: Token,
+    pub flow: Flow,
+}
+
+impl PacketHeader {
+    #[inline]
+    pub fn encode(self) -> [u8; PACKET_HEADER_LEN] {
+        let Flow { credits, control, control_seen, hungry } = self.flow;
+        let flags = u64::from(control) | u64::from(control_seen) << 1 | u64::from(hungry) << 2;
+        (self.token.0 | u64::from(credits) << Token::BITS | flags << 56).to_le_bytes()
+    }
+
+    /// The header and what follows it. Unknown flags are ignored.
+    #[inline]
+    pub fn decode(packet: &[u8]) -> Option<(Self, &[u8])> {
+        let (header, rest) = packet.split_first_chunk()?;
+        let bits = u64::from_le_bytes(*header);
+        let flag = |bit: u32| bits >> (56 + bit) & 1 != 0;
+        let credits = (bits >> Token::BITS) as u8;
+        let flow = Flow { credits, control: flag(0), control_seen: flag(1), hungry: flag(2) };
+        Some((Self { token: bits.into(), flow }, rest))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FrameKind {
+    Message = 1,
+    FirstFragment = 2,
+    Fragment = 3,
+    Close = 4,
+    ReturnCredits = 5,
+}
+
+impl FrameKind {
+    #[inline]
+    pub fn header(self, body_len: usize) -> [u8; FRAME_HEADER_LEN] {
+        debug_assert!(body_len <= u16::MAX.into());
+        (self as u32 | (body_len as u32) << 16).to_le_bytes()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Frame<'a> {
+    /// A whole message.
+    Message(&'a [u8]),
+    /// The start of a message that is `total_len` long.
+    FirstFragment { total_len: u32, bytes: &'a [u8] },
+    /// More of that message.
+    Fragment(&'a [u8]),
+    /// The sender has sent all its messages.
+    Close,
+    /// The sender gives up this many credits.
+    ReturnCredits(u8),
+}
+
+impl<'a> Frame<'a> {
+    /// The first frame and what follows it. `None` if it is cut short or of no known kind.
+    #[inline]
+    pub fn decode(frames: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (header, rest) = frames.split_first_chunk()?;
+        let header = u32::from_le_bytes(*header);
+        let (body, rest) = rest.split_at_checked((header >> 16) as usize)?;
+        let kind = header as u16;
+        let frame = if kind == FrameKind::Message as u16 {
+            Self::Message(body)
+        } else {
+            Self::decode_other(kind, body)?
+        };
+        Some((frame, rest))
+    }
+
+    fn decode_other(kind: u16, body: &'a [u8]) -> Option<Self> {
+        let is = |candidate: FrameKind| kind == candidate as u16;
+        Some(match body {
+            _ if is(FrameKind::Fragment) => Self::Fragment(body),
+            _ if is(FrameKind::FirstFragment) => {
+                let (total_len, bytes) = body.split_first_chunk()?;
+                Self::FirstFragment { total_len: u32::from_le_bytes(*total_len), bytes }
+            }
+            [] if is(FrameKind::Close) => Self::Close,
+            &[credits] if is(FrameKind::ReturnCredits) => Self::ReturnCredits(credits),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_packet_is_laid_out_as_documented() {
+        let flow = Flow { credits: 7, control: false, control_seen: true, hungry: true };
+        let header = PacketHeader { token: Token::from(0x0605_0403_0201), flow };
+        let packet = [&header.encode()[..], &FrameKind::Message.header(2), b"hi"].concat();
+        assert_eq!(packet, [1, 2, 3, 4, 5, 6, 7, 0b110, 1, 0, 2, 0, b'h', b'i']);
+        let (decoded, frames) = PacketHeader::decode(&packet).unwrap();
+        assert_eq!(decoded, header);
+        assert_eq!(Frame::decode(frames), Some((Frame::Message(b"hi"), &[][..])));
+    }
+
+    #[test]
+    fn a_token_is_never_zero_and_differs_from_its_predecessor() {
+        for random in [0, Token::SALTS - 1, Token::SALTS, u64::MAX] {
+            let token = Token::new(0, random);
+            assert!(token.bits() != 0 && token.successor().bits() != 0);
+            assert!(token.successor() != token && token.successor().slot() == 0);
+            assert_eq!(Token::from(token.bits()), token);
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn decoding_any_bytes_makes_progress_or_stops(bytes in prop::collection::vec(0..6u8, 0..64)) {
+            let mut frames = &bytes[..];
+            while let Some((_, rest)) = Frame::decode(frames) {
+                prop_assert!(rest.len() + FRAME_HEADER_LEN <= frames.len());
+                frames = rest;
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The connections that need a worker's attention, so that a poll never scans the idle ones.
+//!
+//! A connection is on each list at most once. An entry may outlive its connection, and is then
+//! passed over.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::connection::Connection;
+use crate::environment::Environment;
+use crate::wire::packet::Token;
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    /// They have something to send at the next poll or flush.
+    pub due: VecDeque<Token>,
+    /// They wait for room on their queue.
+    pub blocked: VecDeque<Token>,
+    /// They have room again for a message that was refused.
+    pub writable: VecDeque<Token>,
+    /// They have been busy since the last idle check, or wait for their peer.
+    pub watched: VecDeque<Token>,
+    /// They have a UD timer running.
+    pub timed: VecDeque<Token>,
+    pub ending: VecDeque<Token>,
+    pub next_idle_check: Option<Instant>,
+    /// No timer of any kind is due before this.
+    pub next_timer: Option<Instant>,
+}
+
+impl Agenda {
+    /// Makes every list long enough for all connections, so that none allocates later.
+    pub fn reserve(&mut self, connections: usize) {
+        let Self { due, blocked, writable, watched, timed, .. } = self;
+        for list in [due, blocked, writable, watched, timed] {
+            list.reserve(connections.saturating_sub(list.len()));
+        }
+    }
+
+    #[inline]
+    pub fn mark_due(&mut self, connection: &mut Connection) {
+        if !std::mem::replace(&mut connection.listed.due, true) {
+            self.due.push_back(connection.token);
+        }
+    }
+
+    /// Call after any traffic on a connection, so that its timers run.
+    #[inline]
+    pub fn follow(
+        &mut self,
+        connection: &mut Connection,
+        environment: &dyn Environment,
+        idle_after: Duration,
+    ) {
+        if !connection.listed.watched {
+            self.watch(connection, environment, idle_after);
+        }
+        let reliable = connection.link.as_ref().and_then(|link| link.reliable.as_ref());
+        if let Some(deadline) = reliable.and_then(|reliable| reliable.deadline()) {
+            if !std::mem::replace(&mut connection.listed.timed, true) {
+                self.timed.push_back(connection.token);
+            }
+            self.wake_at(deadline);
+        }
+    }
+
+    #[cold]
+    fn watch(
+        &mut self,
+        connection: &mut Connection,
+        environment: &dyn Environment,
+        idle_after: Duration,
+    ) {
+        connection.listed.watched = true;
+        self.watched.push_back(connection.token);
+        let check = *self.next_idle_check.get_or_insert_with(|| environment.now() + idle_after);
+        self.wake_at(check);
+    }
+
+    #[inline]
+    pub fn wake_at(&mut self, deadline: Instant) {
+        if self.next_timer.is_none_or(|next| deadline < next) {
+            self.next_timer = Some(deadline);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Acting on the control plane's mail: taking on connections and QPs, and device events.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use verbline_transport::device::{AsyncEvent, DeviceError, EventKind};
+use verbline_transport::queue::{Qp, QpId};
+
+use super::connection::{Awaits, Cause, Phase};
+use super::link::Link;
+use super::{DeviceEvent, Event, Handler, Worker};
+use crate::control::mail::{Attachment, Mail, Owner, PortIndex, Request, Serial};
+use crate::control::too_many_connections;
+use crate::proto::credit::Credits;
+use crate::wire::control::{Farewell, Text};
+use crate::wire::packet::Token;
+use crate::{Error, ErrorKind, QpKind};
+
+/// How long a device may take to flush a QP before the QP is reset instead.
+pub(super) const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A QP that is on one of this worker's queues.
+pub(super) struct HeldQp {
+    port: PortIndex,
+    id: QpId,
+    handle: Arc<Qp>,
+    /// The one connection on an RC QP.
+    owner: Option<Token>,
+    draining: bool,
+}
+
+impl Worker {
+    #[cold]
+    pub(super) fn read_mail(&mut self) {
+        for mail in self.inbox.mailbox.take() {
+            match mail {
+                Mail::Attach(attachment) => self.on_attach(attachment),
+                Mail::Disconnected { serial, error } => {
+                    if let Some(&token) = self.tokens.get(&serial) {
+                        self.end(token, error.map_or(Cause::Closed, Cause::Failed));
+                    }
+                }
+                Mail::Retire { qp, handle } => {
+                    self.request(Request::Dispose(Box::new(handle)));
+                    self.on_qp_failed(qp, "its peer closed the shared QP");
+                }
+                Mail::Sweep { port, qp } => {
+                    self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), qp));
+                }
+                Mail::Device { port, event } => self.on_device_event(port, event),
+            }
+        }
+    }
+
+    fn on_attach(&mut self, attachment: Box<Attachment>) {
+        let serial = attachment.serial;
+        let token = match self.tokens.get(&serial) {
+            Some(&token) => Some(token).filter(|&token| !self.is_ending(token)),
+            None if attachment.dialled => None,
+            None => self.admit_inbound(serial),
+        };
+        if let Some(token) = token {
+            match self.attach(token, &attachment) {
+                Ok(()) if attachment.dialled => {}
+                Ok(()) => self.request(Request::Attached { serial, token }),
+                Err(error) => self.fail(token, error),
+            }
+        }
+        self.request(Request::Dispose(attachment));
+    }
+
+    fn is_ending(&self, token: Token) -> bool {
+        self.connections.get(token).is_none_or(|connection| connection.is_ending())
+    }
+
+    fn admit_inbound(&mut self, serial: Serial) -> Option<Token> {
+        let added = self.add_connection(serial).map(|connection| connection.token);
+        if let Err(error) = &added {
+            self.request(Request::Disconnect {
+                serial,
+                farewell: Farewell::Failed(Text::new(error)),
+            });
+            self.request(Request::Detached { serial });
+        }
+        added.ok()
+    }
+
+    pub(super) fn add_connection(
+        &mut self,
+        serial: Serial,
+    ) -> Result<&mut super::Connection, Error> {
+        let limit = self.settings.max_connections;
+        if self.connections.len() >= limit {
+            return Err(Error::new(ErrorKind::Exhausted, too_many_connections(limit)));
+        }
+        self.agenda.reserve(self.connections.len() + 1);
+        let random = self.outlets.environment.random();
+        let connection = self.connections.insert(serial, self.settings.max_message_len, random);
+        self.tokens.insert(serial, connection.token);
+        Ok(connection)
+    }
+
+    fn attach(&mut self, token: Token, attachment: &Attachment) -> Result<(), Error> {
+        let kind = attachment.info.qp;
+        self.outlets.ports[attachment.port.0].make_room(kind, &attachment.srq)?;
+        let owner = (kind == QpKind::Rc).then_some(token);
+        let qp = self.hold_qp(attachment.port, attachment.qp_serial, &attachment.qp, owner)?;
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
+        let credits =
+            Credits::open(&mut self.outlets.ports[attachment.port.0].pools[kind as usize]);
+        connection.link = Some(Link::new(token, qp, credits, attachment));
+        connection.max_message_len = attachment.info.max_message_len;
+        connection.info = Some(Box::new(attachment.info.clone()));
+        self.agenda.mark_due(connection);
+        self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
+        Ok(())
+    }
+
+    /// Puts a QP on its queue, unless it is there already.
+    pub(super) fn hold_qp(
+        &mut self,
+        port: PortIndex,
+        serial: Serial,
+        handle: &Arc<Qp>,
+        owner: Option<Token>,
+    ) -> Result<QpId, Error> {
+        match self.qps.get(&serial) {
+            Some(held) if held.draining => {
+                Err(Error::new(ErrorKind::Transport, "the shared QP failed; try again"))
+            }
+            Some(held) => Ok(held.id),
+            None => {
+                let home = &mut self.outlets.ports[port.0];
+                let id = home.queue.add_qp(Arc::clone(handle)).map_err(Error::device)?;
+                home.serials.insert(id, serial);
+                self.qps.insert(
+                    serial,
+                    HeldQp { port, id, handle: Arc::clone(handle), owner, draining: false },
+                );
+                Ok(id)
+            }
+        }
+    }
+
+    pub(super) fn drain_qp(&mut self, serial: Serial) {
+        let Some(held) = self.qps.get_mut(&serial) else { return };
+        held.draining = true;
+        let deadline = self.outlets.environment.now() + DRAIN_TIMEOUT;
+        self.outlets.ports[held.port.0].queue.drain(held.id, deadline);
+        self.agenda.wake_at(deadline);
+    }
+
+    /// Ends the connections on a QP, and only those.
+    #[cold]
+    pub(super) fn on_qp_failed(&mut self, serial: Serial, cause: &str) {
+        let Some(&HeldQp { port, id, owner, draining: false, .. }) = self.qps.get(&serial) else {
+            return;
+        };
+        let users = match owner {
+            Some(owner) => vec![owner],
+            None => {
+                self.request(Request::QpFailed { qp: serial });
+                let uses = |link: &Link| link.port == port && link.qp == id;
+                let users =
+                    self.connections.iter().filter(|each| each.link.as_ref().is_some_and(uses));
+                users.map(|connection| connection.token).collect()
+            }
+        };
+        let device = &self.outlets.ports[port.0].name;
+        let error = Error::new(ErrorKind::Transport, format!("the QP on {device} failed: {cause}"));
+        users.into_iter().for_each(|token| self.fail_unexplained(token, error.clone()));
+        self.drain_qp(serial);
+    }
+
+    #[cold]
+    pub(super) fn on_drained(&mut self, port: PortIndex, id: QpId) {
+        let serial = self.outlets.ports[port.0].serials.remove(&id);
+        let Some(held) = serial.and_then(|serial| self.qps.remove(&serial)) else { return };
+        if let Some(connection) = held.owner.and_then(|owner| self.connections.get_mut(owner))
+            && let Phase::Ending(ending) = &mut connection.phase
+        {
+            ending.awaits = Awaits::Nothing;
+        }
+        self.request(Request::Dispose(Box::new(held.handle)));
+    }
+
+    #[cold]
+    pub(super) fn on_broke_down(&mut self, port: PortIndex, cause: &DeviceError) {
+        let home = &self.outlets.ports[port.0];
+        self.sleeper.forget(home.queue.descriptor());
+        for serial in home.serials.values().copied().collect::<Vec<_>>() {
+            self.on_qp_failed(serial, &cause.to_string());
+        }
+    }
+
+    fn on_device_event(&mut self, port: PortIndex, AsyncEvent { kind, context }: AsyncEvent) {
+        let qp = context.and_then(|context| Owner::of(context).qp);
+        let home = &mut self.outlets.ports[port.0];
+        match (kind, qp) {
+            (EventKind::LastWqeReached, _) => {
+                if let Some(held) = qp.and_then(|qp| self.qps.get(&qp)) {
+                    home.queue.last_wqe_reached(held.id);
+                }
+                // It is a step of every teardown, not news.
+                return;
+            }
+            (
+                EventKind::QpFatal | EventKind::QpRequestError | EventKind::QpAccessError,
+                Some(qp),
+            ) => {
+                self.on_qp_failed(qp, &kind.to_string());
+            }
+            (EventKind::CqError | EventKind::SrqError | EventKind::DeviceFatal, _) => {
+                let cause = format!("{kind}; start a new node");
+                home.queue.break_down(DeviceError::failed(format!("use {}", home.name), cause));
+            }
+            _ => {}
+        }
+        self.device_events.push_back((port, kind));
+    }
+
+    #[cold]
+    pub(super) fn report_device_events(&mut self, handler: &mut impl Handler) {
+        while let Some((port, kind)) = self.device_events.pop_front() {
+            let device = self.outlets.ports[port.0].name.clone();
+            handler(self, Event::Device(DeviceEvent { device: &device, kind }));
+        }
+    }
+
+    /// Lets go of the XRC receive QPs whose completions have all been handled.
+    #[cold]
+    pub(super) fn finish_sweeps(&mut self) {
+        let ports = &self.outlets.ports;
+        let swept = self.sweeps.extract_if(.., |(port, sweep, _)| {
+            !ports[port.0].in_use || ports[port.0].queue.has_swept(*sweep)
+        });
+        for (.., qp) in swept {
+            self.node.commons.requests.post(Request::Dispose(Box::new(qp)));
+        }
+    }
+}

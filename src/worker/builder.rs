@@ -1,0 +1,141 @@
+//! Settings, and starting a node with them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Worker;
+use super::node::Parts;
+use crate::control::ports::open_device;
+use crate::control::thread::ControlThread;
+use crate::environment::System;
+use crate::settings::Settings;
+use crate::{Error, PollMode, SharedKey, Transport};
+
+/// Settings for a node: its workers, and the one sleeping thread that sets up their connections.
+///
+/// Any timeout may be [`Duration::MAX`], to turn it off.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) settings: Settings,
+}
+
+impl Builder {
+    /// Uses this transport or fails. By default each connection takes the best one that reaches
+    /// its peer: shared memory, then RDMA.
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.settings.transport = Some(transport);
+        self
+    }
+
+    /// How [`Worker::wait`] waits. The default is [`PollMode::Adaptive`].
+    pub fn poll_mode(mut self, mode: PollMode) -> Self {
+        self.settings.poll_mode = mode;
+        self
+    }
+
+    /// The RDMA device, such as `mlx5_0`. The default is the first with an active port.
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.settings.verbs.device = Some(name.into());
+        self
+    }
+
+    /// The RDMA device's port, from 1. The default is the first active one.
+    pub fn port(mut self, port: u8) -> Self {
+        self.settings.verbs.port = Some(port);
+        self
+    }
+
+    /// The entry in the port's GID table. By default it is chosen by address and type.
+    pub fn gid_index(mut self, index: u8) -> Self {
+        self.settings.verbs.gid_index = Some(index);
+        self
+    }
+
+    /// Talks only to peers that hold this key, whichever side connects.
+    pub fn key(mut self, key: SharedKey) -> Self {
+        self.settings.key = Some(key);
+        self
+    }
+
+    /// Allows listening off loopback without a key, so that anyone who can reach the address can
+    /// connect. A key, if one is set, is still required.
+    pub fn no_auth(mut self) -> Self {
+        self.settings.no_auth = true;
+        self
+    }
+
+    /// Whether messages sent between two polls may share a packet. The default is on.
+    pub fn packing(mut self, on: bool) -> Self {
+        self.settings.packing = on;
+        self
+    }
+
+    /// The longest message, sent or received. The default is 64 MiB.
+    pub fn max_message_len(mut self, bytes: usize) -> Self {
+        self.settings.max_message_len = bytes;
+        self
+    }
+
+    /// How much may wait on one connection for the peer to take it, before sends are refused. An
+    /// empty backlog takes one message of any length. The default is 256 KiB.
+    pub fn send_backlog(mut self, bytes: usize) -> Self {
+        self.settings.send_backlog = bytes;
+        self
+    }
+
+    /// The most connections on each worker. The default is 16,384.
+    pub fn max_connections(mut self, count: usize) -> Self {
+        self.settings.max_connections = count;
+        self
+    }
+
+    /// How long the handshake may take, and then the proof of the data path. The default is 10 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.connect_timeout = timeout;
+        self
+    }
+
+    /// How long a peer node may go without a heartbeat before it counts as lost. Heartbeats do not
+    /// depend on polling. The default is 5 s.
+    pub fn peer_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.peer_timeout = timeout;
+        self
+    }
+
+    /// How long a live peer may take nothing that waits for it, or leave a message or a close
+    /// unfinished, before its connection is ended. The default is 60 s.
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.stall_timeout = timeout;
+        self
+    }
+
+    /// How long a connection must be quiet to give back its spare credits and buffers. Stalls are
+    /// looked for at the same interval. The default is 100 ms.
+    pub fn idle_after(mut self, quiet: Duration) -> Self {
+        self.settings.idle_after = quiet;
+        self
+    }
+
+    /// Starts a node of one worker.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is invalid, or a transport or device that was named cannot be used.
+    pub fn build(self) -> Result<Worker, Error> {
+        Ok(self.build_many(1)?.remove(0))
+    }
+
+    /// Starts a node of up to 250 workers, one for each thread that will poll. They share its
+    /// devices, its memory budget and its sessions. The node ends with its last worker.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build).
+    pub fn build_many(self, count: usize) -> Result<Vec<Worker>, Error> {
+        let parts = Parts::open(self.settings, count, Arc::new(System), open_device)?;
+        parts.into_workers(|commons, ports| {
+            ControlThread::start(commons, ports).map(|(control, thread)| (control, Some(thread)))
+        })
+    }
+}

@@ -1,0 +1,212 @@
+//! A worker's connections, found by token.
+
+use std::time::{Duration, Instant};
+
+use verbline_transport::queue::Sweep;
+
+use super::link::Link;
+use crate::control::mail::Serial;
+use crate::proto::backlog::Backlog;
+use crate::proto::reassembly::Reassembly;
+use crate::wire::packet::Token;
+use crate::{ConnectionInfo, Error};
+
+pub(super) enum Phase {
+    /// No packet has come from the peer yet.
+    Connecting,
+    Open,
+    Ending(Box<Ending>),
+}
+
+pub(super) struct Ending {
+    pub cause: Cause,
+    /// When to stop waiting for the device, or for the cause to be explained.
+    pub deadline: Instant,
+    pub awaits: Awaits,
+}
+
+pub(super) enum Cause {
+    /// Both closes are through, as we saw it or as the peer says.
+    Closed,
+    Failed(Error),
+    /// The QP failed. That is usually the echo of something that the control plane can name.
+    Unexplained {
+        error: Error,
+        patience: Instant,
+    },
+}
+
+/// What must happen before a connection's resources can go.
+#[derive(Clone, Copy)]
+pub(super) enum Awaits {
+    /// RC: its own QP's drain.
+    Drain,
+    /// UD and XRC: its sends' completions, and whatever had arrived for it.
+    Sends(Sweep),
+    Nothing,
+}
+
+/// How far our half of a clean close has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Closing {
+    #[default]
+    No,
+    Queued,
+    Written,
+}
+
+/// Which of the worker's lists a connection is on.
+#[derive(Default)]
+pub(super) struct Listed {
+    pub due: bool,
+    pub blocked: bool,
+    pub watched: bool,
+    pub timed: bool,
+}
+
+/// What the last idle check saw.
+#[derive(Default)]
+pub(super) struct Watch {
+    pub packets_sent: u32,
+    pub packets_received: u32,
+    pub confirmed: u64,
+    pub sending_stalled_for: Duration,
+    pub waited_for_peer: Duration,
+}
+
+pub(super) struct Connection {
+    pub token: Token,
+    pub serial: Serial,
+    pub phase: Phase,
+    /// `None` until the control plane has set it up.
+    pub link: Option<Link>,
+    pub info: Option<Box<ConnectionInfo>>,
+    /// Where we dialled, until the connection is open.
+    pub dialling: Option<String>,
+    /// Whether the program has its id.
+    pub known: bool,
+    pub listed: Listed,
+    pub watch: Watch,
+
+    pub max_message_len: usize,
+    /// Messages taken from the program, and how many the peer's side has. A close counts as one.
+    pub accepted: u64,
+    pub confirmed: u64,
+    pub backlog: Backlog,
+    /// The length of a message that was refused for want of room.
+    pub refused_len: Option<usize>,
+    /// The turn in which a message last left at once.
+    pub last_prompt_turn: u64,
+    pub closing: Closing,
+    pub returning_credits: bool,
+
+    pub reassembly: Reassembly,
+    pub peer_closed: bool,
+    /// Something was lost, so nothing after it may be delivered.
+    pub deaf: bool,
+}
+
+impl Connection {
+    pub fn is_ending(&self) -> bool {
+        matches!(self.phase, Phase::Ending(_))
+    }
+
+    #[inline]
+    pub fn takes_messages(&self) -> bool {
+        self.closing == Closing::No && !self.is_ending()
+    }
+
+    pub fn closed_cleanly(&self) -> bool {
+        self.peer_closed && self.closing == Closing::Written && self.confirmed == self.accepted
+    }
+
+    /// The longest message that the peer may begin now. `None` if it may begin none.
+    #[inline]
+    pub fn longest_expected(&self) -> Option<usize> {
+        let expected = self.known && !self.peer_closed && self.reassembly.total_len().is_none();
+        expected.then_some(self.max_message_len)
+    }
+
+    /// Stops or resumes granting the peer credits.
+    pub fn pause(&mut self, paused: bool) {
+        if let Some(link) = &mut self.link {
+            link.credits.paused = paused;
+        }
+    }
+
+    /// Messages that the peer's side may not have.
+    pub fn unconfirmed(&self) -> u64 {
+        (self.accepted - self.confirmed).saturating_sub((self.closing != Closing::No).into())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Connections {
+    slots: Vec<Option<Connection>>,
+    /// The next token of each empty slot.
+    vacant: Vec<Token>,
+}
+
+impl Connections {
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.vacant.len()
+    }
+
+    pub fn insert(
+        &mut self,
+        serial: Serial,
+        max_message_len: usize,
+        random: u64,
+    ) -> &mut Connection {
+        let token = self.vacant.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            Token::new(self.slots.len() - 1, random)
+        });
+        self.slots[token.slot()].insert(Connection {
+            token,
+            serial,
+            phase: Phase::Connecting,
+            link: None,
+            info: None,
+            dialling: None,
+            known: false,
+            listed: Listed::default(),
+            watch: Watch::default(),
+            max_message_len,
+            accepted: 0,
+            confirmed: 0,
+            backlog: Backlog::default(),
+            refused_len: None,
+            last_prompt_turn: u64::MAX,
+            closing: Closing::No,
+            returning_credits: false,
+            reassembly: Reassembly::default(),
+            peer_closed: false,
+            deaf: false,
+        })
+    }
+
+    #[inline]
+    pub fn get(&self, token: Token) -> Option<&Connection> {
+        self.slots.get(token.slot())?.as_ref().filter(|connection| connection.token == token)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, token: Token) -> Option<&mut Connection> {
+        self.slots.get_mut(token.slot())?.as_mut().filter(|connection| connection.token == token)
+    }
+
+    pub fn remove(&mut self, token: Token) -> Option<Connection> {
+        self.get(token)?;
+        self.vacant.push(token.successor());
+        self.slots[token.slot()].take()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Connection> {
+        self.slots.iter().flatten()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.slots.iter_mut().flatten()
+    }
+}

@@ -1,0 +1,285 @@
+//! One connection's way onto a queue: frames into packets, and packets into sends.
+
+use verbline_transport::queue::{Destination, QpId, Queue, SendBuffer, SendTag};
+use zerocopy::IntoBytes;
+
+use super::spares::{Spares, StoredPacket};
+use crate::QpKind;
+use crate::control::mail::{Attachment, Origin, PortIndex};
+use crate::environment::Environment;
+use crate::proto::backlog::Unsent;
+use crate::proto::credit::Credits;
+use crate::proto::reliable::{Reliable, WINDOW};
+use crate::wire::packet::{FRAME_HEADER_LEN, Flow, FrameKind, PACKET_HEADER_LEN, PacketHeader};
+use crate::wire::packet::{TOTAL_LEN_LEN, Token};
+use crate::wire::sequence::SequenceHeader;
+
+pub(super) const DATAGRAM_HEADERS_LEN: usize = PACKET_HEADER_LEN + size_of::<SequenceHeader>();
+/// A fragment begins a new packet rather than make do with less room than this.
+const LEAST_FRAGMENT_LEN: usize = 128;
+
+/// What a link sends with.
+pub(super) struct Outlet<'a> {
+    pub queue: &'a mut Queue,
+    pub spares: &'a mut Spares,
+    pub environment: &'a dyn Environment,
+    pub packing: bool,
+}
+
+/// Whose a send is, and how many messages its success confirms.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt {
+    pub connection: Token,
+    pub messages: u16,
+}
+
+impl Receipt {
+    #[inline]
+    fn tag(self) -> SendTag {
+        SendTag(self.connection.bits() | u64::from(self.messages) << Token::BITS)
+    }
+
+    #[inline]
+    pub fn of(SendTag(bits): SendTag) -> Self {
+        Self { connection: bits.into(), messages: (bits >> Token::BITS) as u16 }
+    }
+}
+
+/// A packet that has a buffer and a credit, and takes frames until it is sealed.
+pub(super) struct OpenPacket {
+    buffer: SendBuffer,
+    len: usize,
+    capacity: usize,
+    messages: u16,
+}
+
+impl OpenPacket {
+    #[inline]
+    pub fn fits(&self, body_len: usize) -> bool {
+        FRAME_HEADER_LEN + body_len <= self.capacity - self.len
+    }
+
+    /// Nothing is added if `fill` panics.
+    #[inline]
+    pub fn add(&mut self, kind: FrameKind, body_len: usize, fill: impl FnOnce(&mut [u8])) {
+        let end = self.len + FRAME_HEADER_LEN + body_len;
+        let (header, body) = self.buffer.bytes_mut()[self.len..end].split_at_mut(FRAME_HEADER_LEN);
+        header.copy_from_slice(&kind.header(body_len));
+        fill(body);
+        self.len = end;
+        self.messages += u16::from(matches!(kind, FrameKind::Message | FrameKind::Close));
+    }
+}
+
+pub(super) struct Link {
+    pub open: Option<OpenPacket>,
+    pub credits: Credits,
+    pub port: PortIndex,
+    pub qp: QpId,
+    pub kind: QpKind,
+    pub origin: Origin,
+    destination: Destination,
+    token: Token,
+    peer_token: Token,
+    headers_len: usize,
+    packet_len: usize,
+    /// UD only.
+    pub reliable: Option<Box<Reliable<StoredPacket>>>,
+    /// Sends that the queue has accepted and not retired.
+    pub outstanding: u32,
+    /// The queue had no room for something, so its next completion is worth another try.
+    pub starved: bool,
+    /// These count packets with frames, and may wrap.
+    pub packets_sent: u32,
+    pub packets_received: u32,
+}
+
+impl Link {
+    pub fn new(token: Token, qp: QpId, credits: Credits, attachment: &Attachment) -> Self {
+        let reliable =
+            attachment.sequences.map(|(ours, theirs)| Box::new(Reliable::new(ours, theirs)));
+        Self {
+            open: None,
+            credits,
+            port: attachment.port,
+            qp,
+            kind: attachment.info.qp,
+            origin: attachment.origin,
+            destination: attachment.destination.clone(),
+            token,
+            peer_token: attachment.peer_token,
+            headers_len: if reliable.is_some() { DATAGRAM_HEADERS_LEN } else { PACKET_HEADER_LEN },
+            packet_len: attachment.max_packet_len,
+            reliable,
+            outstanding: 0,
+            starved: false,
+            packets_sent: 0,
+            packets_received: 0,
+        }
+    }
+
+    /// Whether a message goes in one frame.
+    #[inline]
+    pub fn fits_whole(&self, len: usize) -> bool {
+        len <= self.packet_len - self.headers_len - FRAME_HEADER_LEN
+    }
+
+    /// A packet with room for a frame, unless that has to wait for a credit or for the queue.
+    #[inline]
+    pub fn packet_for(
+        &mut self,
+        body_len: usize,
+        outlet: &mut Outlet<'_>,
+    ) -> Option<&mut OpenPacket> {
+        if self.open.as_ref().is_some_and(|open| !(outlet.packing && open.fits(body_len))) {
+            self.seal(outlet);
+        }
+        if self.open.is_none()
+            && self.credits.can_send()
+            && self.reliable.as_ref().is_none_or(|reliable| reliable.can_send())
+        {
+            self.open = self.begin_packet(outlet);
+        }
+        self.open.as_mut()
+    }
+
+    #[inline]
+    fn begin_packet(&mut self, outlet: &mut Outlet<'_>) -> Option<OpenPacket> {
+        let buffer = self.reserve(outlet)?;
+        Some(OpenPacket { buffer, len: self.headers_len, capacity: self.packet_len, messages: 0 })
+    }
+
+    #[inline]
+    fn reserve(&mut self, outlet: &mut Outlet<'_>) -> Option<SendBuffer> {
+        let buffer = outlet.queue.reserve(self.qp);
+        self.starved |= buffer.is_none();
+        buffer
+    }
+
+    /// Writes as much of a message as can go now, and returns how many bytes are left, if any.
+    #[inline]
+    pub fn write(&mut self, message: Unsent<'_>, outlet: &mut Outlet<'_>) -> Option<usize> {
+        let len = message.rest.len();
+        if !(message.is_whole() && self.fits_whole(len)) {
+            return self.write_fragments(message, outlet);
+        }
+        let Some(packet) = self.packet_for(len, outlet) else { return Some(len) };
+        packet.add(FrameKind::Message, len, |body| body.copy_from_slice(message.rest));
+        None
+    }
+
+    fn write_fragments(
+        &mut self,
+        mut message: Unsent<'_>,
+        outlet: &mut Outlet<'_>,
+    ) -> Option<usize> {
+        let total_len = (message.total_len as u32).to_le_bytes();
+        while !message.rest.is_empty() {
+            let (kind, prefix) = match message.is_whole() {
+                true => (FrameKind::FirstFragment, &total_len[..TOTAL_LEN_LEN]),
+                false => (FrameKind::Fragment, &[][..]),
+            };
+            let Some(packet) = self.packet_for(LEAST_FRAGMENT_LEN, outlet) else {
+                return Some(message.rest.len());
+            };
+            let room = packet.capacity - packet.len - FRAME_HEADER_LEN - prefix.len();
+            let (bytes, rest) = message.rest.split_at(room.min(message.rest.len()));
+            packet.add(kind, prefix.len() + bytes.len(), |body| {
+                body[..prefix.len()].copy_from_slice(prefix);
+                body[prefix.len()..].copy_from_slice(bytes);
+            });
+            packet.messages += u16::from(rest.is_empty());
+            message.rest = rest;
+        }
+        None
+    }
+
+    /// Hands the open packet, if there is one, to the queue.
+    #[inline]
+    pub fn seal(&mut self, outlet: &mut Outlet<'_>) {
+        if let Some(packet) = self.open.take() {
+            let flow = self.credits.spend();
+            self.packets_sent = self.packets_sent.wrapping_add(1);
+            self.transmit(packet, flow, outlet);
+        }
+    }
+
+    /// Sends a control packet if the peer is running out of credits.
+    pub fn grant_credits(&mut self, outlet: &mut Outlet<'_>) {
+        if self.credits.control_due()
+            && self.reliable.as_ref().is_none_or(|reliable| reliable.in_flight() < WINDOW)
+            && let Some(packet) = self.begin_packet(outlet)
+        {
+            let flow = self.credits.control();
+            self.transmit(packet, flow, outlet);
+        }
+    }
+
+    #[inline]
+    fn transmit(&mut self, packet: OpenPacket, flow: Flow, outlet: &mut Outlet<'_>) {
+        let OpenPacket { mut buffer, len, mut messages, .. } = packet;
+        let bytes = &mut buffer.bytes_mut()[..len];
+        bytes[..PACKET_HEADER_LEN]
+            .copy_from_slice(&PacketHeader { token: self.peer_token, flow }.encode());
+        if let Some(reliable) = &mut self.reliable {
+            // On UD it is the peer's ACK that confirms them, not the completion.
+            let (header, _) =
+                reliable.send(outlet.spares.store(bytes, std::mem::take(&mut messages)));
+            stamp(bytes, &header);
+            reliable.sent_at(|| outlet.environment.now());
+        }
+        self.submit(buffer, len, messages, outlet);
+    }
+
+    #[inline]
+    fn submit(&mut self, buffer: SendBuffer, len: usize, messages: u16, outlet: &mut Outlet<'_>) {
+        self.outstanding += 1;
+        let tag = Receipt { connection: self.token, messages }.tag();
+        outlet.queue.send(buffer, len, &self.destination, tag);
+    }
+
+    /// UD: sends again what is known to be lost.
+    pub fn retransmit(&mut self, outlet: &mut Outlet<'_>) {
+        while self.reliable.as_ref().is_some_and(|reliable| reliable.retransmission_due())
+            && let Some(mut buffer) = self.reserve(outlet)
+        {
+            let now = outlet.environment.now();
+            let due = self.reliable.as_mut().and_then(|reliable| reliable.due_retransmission(now));
+            let Some((header, stored)) = due else { return outlet.queue.cancel(buffer) };
+            let len = stored.bytes.len();
+            buffer.bytes_mut()[..len].copy_from_slice(&stored.bytes);
+            stamp(buffer.bytes_mut(), &header);
+            self.submit(buffer, len, 0, outlet);
+        }
+    }
+
+    /// UD: sends a pure ACK if one is due, or with `even_if_early` if one is owed at all.
+    pub fn acknowledge(&mut self, even_if_early: bool, outlet: &mut Outlet<'_>) {
+        let Some(reliable) = &mut self.reliable else { return };
+        if !(reliable.ack_due() || (even_if_early && reliable.ack_pending())) {
+            return;
+        }
+        let Some(mut buffer) = outlet.queue.reserve(self.qp) else {
+            self.starved = true;
+            return;
+        };
+        let ack = reliable.take_ack();
+        let header = PacketHeader { token: self.peer_token, flow: Flow::default() };
+        let len = PACKET_HEADER_LEN + ack.bytes().len();
+        buffer.bytes_mut()[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
+        buffer.bytes_mut()[PACKET_HEADER_LEN..len].copy_from_slice(ack.bytes());
+        self.submit(buffer, len, 0, outlet);
+    }
+
+    /// Drops the open packet unsent.
+    pub fn discard_open_packet(&mut self, queue: &mut Queue) {
+        if let Some(packet) = self.open.take() {
+            queue.cancel(packet.buffer);
+        }
+    }
+}
+
+#[inline]
+fn stamp(datagram: &mut [u8], header: &SequenceHeader) {
+    datagram[PACKET_HEADER_LEN..DATAGRAM_HEADERS_LEN].copy_from_slice(header.as_bytes());
+}

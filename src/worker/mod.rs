@@ -1,0 +1,274 @@
+//! One core's reactor: drives the protocol over the transport.
+
+mod agenda;
+mod attach;
+mod builder;
+mod close;
+mod connection;
+mod event;
+mod link;
+pub(crate) mod node;
+mod port;
+mod reactor;
+mod receive;
+mod send;
+mod sleeper;
+mod spares;
+mod spin;
+mod stats;
+mod timers;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use core_affinity::CoreId;
+use verbline_transport::device::{EventKind, QueuePair};
+use verbline_transport::queue::Sweep;
+
+use self::agenda::Agenda;
+use self::attach::HeldQp;
+pub use self::builder::Builder;
+use self::connection::{Connection, Connections};
+pub use self::event::{ConnectionId, DeviceEvent, Event};
+use self::node::Node;
+use self::port::Port;
+use self::send::Outlets;
+use self::sleeper::{Sleeper, Source};
+use self::spares::Spares;
+use self::spin::SpinBudget;
+pub use self::stats::Stats;
+use crate::control::mail::{Inbox, Mail, PortIndex, Request, Serial};
+use crate::proto::reassembly::ReassemblyBudget;
+use crate::settings::Settings;
+use crate::wire::control::WorkerIndex;
+use crate::wire::packet::Token;
+use crate::{ConnectOptions, ConnectionInfo, Error, ErrorKind};
+
+/// Half-received messages may take this much, or four of the longest if that is more.
+const LEAST_REASSEMBLY_BUDGET: usize = 64 << 20;
+
+/// The program's callback.
+trait Handler: FnMut(&mut Worker, Event<'_>) {}
+
+impl<F: FnMut(&mut Worker, Event<'_>)> Handler for F {}
+
+/// One core's reactor: a CQ on each device, and the connections that share it.
+///
+/// One thread at a time owns a worker and [polls](Self::poll) it; it can be moved to another.
+/// Only [`wait`](Self::wait) waits for a peer.
+///
+/// Dropping a worker aborts its connections. To deliver everything first, [`close`](Self::close)
+/// them and poll until each is [`Closed`](Event::Closed).
+pub struct Worker {
+    connections: Connections,
+    outlets: Outlets,
+    agenda: Agenda,
+    settings: Settings,
+    inbox: Arc<Inbox<Mail>>,
+    /// Advances at each poll and flush.
+    turn: u64,
+    polls_until_timers: u32,
+    in_handler: bool,
+    spin_budget: SpinBudget,
+    sleeper: Sleeper,
+
+    /// For a message written in place that cannot go straight into a packet.
+    scratch: Vec<u8>,
+    reassembly_budget: ReassemblyBudget<Token>,
+    tokens: BTreeMap<Serial, Token>,
+    qps: BTreeMap<Serial, HeldQp>,
+    /// Failed XRC receive QPs, each held until the CQ has been emptied.
+    sweeps: Vec<(PortIndex, Sweep, Arc<dyn QueuePair>)>,
+    device_events: VecDeque<(PortIndex, EventKind)>,
+    stray_packets: u64,
+    past_retransmissions: u64,
+
+    index: WorkerIndex,
+    node: Arc<Node>,
+}
+
+impl Worker {
+    /// The default settings, to change and then [build](Builder::build).
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    fn new(node: Arc<Node>, index: WorkerIndex, ports: Vec<Port>) -> Result<Self, Error> {
+        let inbox = Inbox::new()?;
+        let sleeper = Sleeper::new().and_then(|sleeper| {
+            sleeper.watch(inbox.signal.as_fd(), Source::Mail)?;
+            for (index, port) in ports.iter().enumerate() {
+                if let Some(descriptor) = port.queue.descriptor() {
+                    sleeper.watch(descriptor, Source::Port(PortIndex(index)))?;
+                }
+            }
+            Ok(sleeper)
+        });
+        let sleeper = sleeper.map_err(|error| Error::os("create a worker's epoll set", error))?;
+        let suppliers = ports.iter().map(|port| Arc::clone(port.queue.supplier()));
+        node.control.lock().add_worker(Arc::clone(&inbox), suppliers);
+        let settings = Settings::clone(&node.commons.settings);
+        let environment = Arc::clone(&node.commons.environment);
+        let reassembly_budget =
+            settings.max_message_len.saturating_mul(4).max(LEAST_REASSEMBLY_BUDGET);
+        Ok(Self {
+            connections: Connections::default(),
+            outlets: Outlets {
+                ports,
+                spares: Spares::default(),
+                environment,
+                packing: settings.packing,
+            },
+            agenda: Agenda::default(),
+            settings,
+            inbox,
+            turn: 0,
+            polls_until_timers: 1,
+            in_handler: false,
+            spin_budget: SpinBudget::default(),
+            sleeper,
+            scratch: Vec::new(),
+            reassembly_budget: ReassemblyBudget::new(reassembly_budget),
+            tokens: BTreeMap::new(),
+            qps: BTreeMap::new(),
+            sweeps: Vec::new(),
+            device_events: VecDeque::new(),
+            stray_packets: 0,
+            past_retransmissions: 0,
+            index,
+            node,
+        })
+    }
+
+    /// Its place among the workers of [`Builder::build_many`], from 0.
+    pub fn index(&self) -> usize {
+        self.index.0.into()
+    }
+
+    /// Pins the calling thread, which should be the one that polls this worker, to one core.
+    ///
+    /// # Errors
+    ///
+    /// If the thread may not run there.
+    pub fn pin(&mut self, core: usize) -> Result<(), Error> {
+        const CORES_IN_A_SET: usize = 1024;
+        if core < CORES_IN_A_SET && core_affinity::set_for_current(CoreId { id: core }) {
+            return Ok(());
+        }
+        let allowed = core_affinity::get_core_ids().unwrap_or_default();
+        let allowed: Vec<_> = allowed.iter().map(|core| core.id).collect();
+        let message =
+            format!("cannot pin to core {core}: it is not available; choose from {allowed:?}");
+        Err(Error::new(ErrorKind::InvalidInput, message))
+    }
+
+    /// Accepts connections at `address` until the worker is dropped, and returns the address that
+    /// was bound. Workers of one node that listen at the same address take connections in turn.
+    ///
+    /// A host name is looked up on the calling thread.
+    ///
+    /// # Errors
+    ///
+    /// If the address cannot be bound, or is off loopback and the node has neither a
+    /// [key](Builder::key) nor [opted out](Builder::no_auth).
+    pub fn listen(&mut self, address: impl fmt::Display) -> Result<SocketAddr, Error> {
+        let address = checked_address(address)?;
+        let unknown = |why: &dyn fmt::Display| {
+            let message = format!("cannot listen on {address}: {why}; check the host name");
+            Error::new(ErrorKind::InvalidInput, message)
+        };
+        let mut outcome = Err(unknown(&"it has no address"));
+        for candidate in address.to_socket_addrs().map_err(|error| unknown(&error))? {
+            outcome = outcome.or_else(|_| self.node.control.lock().listen(self.index, candidate));
+        }
+        outcome
+    }
+
+    /// Starts an RC connection to `host:port`, and returns at once. It ends in
+    /// [`Event::Connected`], or in [`Event::Closed`] with the reason. Messages may be sent before.
+    ///
+    /// # Errors
+    ///
+    /// If the address is malformed, or the worker has its [limit](Builder::max_connections).
+    pub fn connect(&mut self, address: impl fmt::Display) -> Result<ConnectionId, Error> {
+        self.connect_with(address, ConnectOptions::new())
+    }
+
+    /// Like [`connect`](Self::connect), with a choice of QP kind and of remote worker.
+    ///
+    /// # Errors
+    ///
+    /// As for [`connect`](Self::connect).
+    pub fn connect_with(
+        &mut self,
+        address: impl fmt::Display,
+        options: ConnectOptions,
+    ) -> Result<ConnectionId, Error> {
+        let address = checked_address(address)?;
+        let serial = self.node.commons.serials.next();
+        let connection = self.add_connection(serial)?;
+        (connection.dialling, connection.known) = (Some(address.clone()), true);
+        let token = connection.token;
+        self.request(Request::Connect { serial, worker: self.index, token, address, options });
+        Ok(ConnectionId(token))
+    }
+
+    /// What a connection uses. `None` until it is set up, and from its `Closed` event on.
+    pub fn info(&self, connection: ConnectionId) -> Option<&ConnectionInfo> {
+        self.connections.get(connection.0)?.info.as_deref()
+    }
+
+    fn request(&self, request: Request) {
+        self.node.commons.requests.post(request);
+    }
+}
+
+fn checked_address(address: impl fmt::Display) -> Result<String, Error> {
+    let address = address.to_string();
+    let named = address.rsplit_once(':').is_some_and(|(host, port)| {
+        let plain = |c: char| !(c == ':' || c.is_whitespace() || c.is_control());
+        !host.is_empty() && host.chars().all(plain) && port.parse::<u16>().is_ok()
+    });
+    if named || address.parse::<SocketAddr>().is_ok() {
+        return Ok(address);
+    }
+    let message = format!("{address:?} is not an address; write host:port, or [::1]:port for IPv6");
+    Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut worker = f.debug_struct("Worker");
+        worker.field("index", &self.index()).field("connections", &self.connections.len());
+        worker.finish_non_exhaustive()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let mut ports = std::mem::take(&mut self.outlets.ports);
+        if self.node.process != std::process::id() {
+            // In a forked child these are the parent's, and destroying them would cut it off.
+            let queues =
+                (ports, std::mem::take(&mut self.connections), std::mem::take(&mut self.qps));
+            let shared = (std::mem::take(&mut self.sweeps), self.inbox.clone(), self.node.clone());
+            return std::mem::forget((queues, shared));
+        }
+        for link in self.connections.iter_mut().filter_map(|connection| connection.link.as_mut()) {
+            link.discard_open_packet(&mut ports[link.port.0].queue);
+        }
+        // A queue that outlives its worker must stop acknowledging what nobody will read.
+        let now = self.outlets.environment.now();
+        for port in &mut ports {
+            port.serials.keys().for_each(|&qp| port.queue.drain(qp, now));
+            port.queue.expire(now);
+        }
+        self.node
+            .control
+            .lock()
+            .remove_worker(self.index, ports.into_iter().map(|port| port.queue));
+    }
+}

@@ -1,0 +1,97 @@
+//! What a node's workers have in common, and putting a node together.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use verbline_transport::device::{Device, DeviceError};
+use verbline_transport::queue::{Budget, Queue};
+
+use super::Worker;
+use super::port::Port as WorkerPort;
+use crate::control::mail::{Inbox, Owner};
+use crate::control::ports::{Port, Ports};
+use crate::control::thread::ControlThread;
+use crate::control::{Commons, Control};
+use crate::environment::Environment;
+use crate::settings::Settings;
+use crate::wire::control::WorkerIndex;
+use crate::{Error, ErrorKind, Transport};
+
+pub(super) struct Node {
+    /// First, so that it has stopped before the control plane goes. `None` in a simulation.
+    _thread: Option<ControlThread>,
+    /// Workers lock it only to listen and to leave.
+    pub control: Arc<Mutex<Control>>,
+    pub commons: Commons,
+    /// To tell the process that made it from a forked child.
+    pub process: u32,
+}
+
+/// A node whose devices are open, but whose control plane has not started.
+pub(crate) struct Parts {
+    commons: Commons,
+    ports: Ports,
+    /// For each worker, its side of each port.
+    queues: Vec<Vec<WorkerPort>>,
+}
+
+impl Parts {
+    pub fn open(
+        settings: Settings,
+        workers: usize,
+        environment: Arc<dyn Environment>,
+        open_device: impl Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error>,
+    ) -> Result<Self, Error> {
+        let settings = Arc::new(settings.validated(workers)?);
+        let mut ports = Ports::default();
+        let mut queues: Vec<Vec<_>> = (0..workers).map(|_| Vec::new()).collect();
+        let wanted =
+            |transport: &Transport| settings.transport.is_none_or(|only| only == *transport);
+        for transport in Transport::ALL.into_iter().filter(wanted) {
+            let opened = open_device(transport, &settings).and_then(|device| {
+                Ok((open_queues(&*device, workers).map_err(Error::device)?, device))
+            });
+            let insisted = settings.transport.is_some()
+                || (transport == Transport::Rdma && settings.names_rdma_hardware());
+            match opened {
+                Ok((opened, device)) => {
+                    for (ports, queue) in queues.iter_mut().zip(opened) {
+                        ports.push(WorkerPort::new(queue, device.info().name.clone()));
+                    }
+                    ports.open.push(Port { transport, device, failed: false });
+                }
+                Err(error) if insisted => return Err(error),
+                Err(error) => ports.missing.push((transport, error)),
+            }
+        }
+        if ports.open.is_empty() {
+            let reasons = ports.missing.iter().map(|(name, why)| format!(" ({name}: {why})"));
+            let message = format!("no transport is available{}", reasons.collect::<String>());
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let commons =
+            Commons { settings, environment, serials: Arc::default(), requests: Inbox::new()? };
+        Ok(Self { commons, ports, queues })
+    }
+
+    pub fn into_workers(
+        self,
+        start: impl FnOnce(
+            &Commons,
+            Ports,
+        ) -> Result<(Arc<Mutex<Control>>, Option<ControlThread>), Error>,
+    ) -> Result<Vec<Worker>, Error> {
+        let Self { commons, ports, queues } = self;
+        let (control, thread) = start(&commons, ports)?;
+        let node =
+            Arc::new(Node { _thread: thread, control, commons, process: std::process::id() });
+        let worker = |(index, ports)| Worker::new(Arc::clone(&node), WorkerIndex(index), ports);
+        (0..).zip(queues).map(worker).collect()
+    }
+}
+
+fn open_queues(device: &dyn Device, workers: usize) -> Result<Vec<Queue>, DeviceError> {
+    let budget = Budget::fit(device.info(), workers)?;
+    let owner = |index| Owner { worker: Some(WorkerIndex(index as u16)), qp: None };
+    (0..workers).map(|index| Queue::open(device, &budget, owner(index).context())).collect()
+}

@@ -1,0 +1,295 @@
+//! Polling, and the three ways to wait.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::{Duration, Instant};
+
+use verbline_transport::queue::{self, SendTag};
+
+use super::connection::Closing;
+use super::link::Receipt;
+use super::sleeper::Source;
+use super::{ConnectionId, Event, Handler, Worker};
+use crate::PollMode;
+use crate::control::mail::PortIndex;
+
+/// Reading the clock costs several empty polls, so it is read only this often.
+const POLLS_PER_CLOCK_READ: u32 = 64;
+
+impl Worker {
+    /// Does whatever can be done without waiting, and passes each event to `handler`, which may
+    /// use the worker to send, connect and close. Returns whether anything happened.
+    ///
+    /// Nothing arrives, and no backlog, close or timeout makes progress, unless the worker is
+    /// polled.
+    ///
+    /// # Panics
+    ///
+    /// If it is called from within a handler. A panic in `handler` passes through, and aborts the
+    /// connection whose message it was handling; the worker remains usable.
+    #[inline]
+    pub fn poll(&mut self, mut handler: impl FnMut(&mut Self, Event<'_>)) -> bool {
+        self.as_reactor(|worker| worker.run_turn(&mut handler))
+    }
+
+    /// Polls until something happens, and returns false if `timeout` passes first. In between it
+    /// spins or sleeps, as its [`PollMode`] says.
+    ///
+    /// What happened may be internal, so that `handler` is not called. Call it in a loop.
+    ///
+    /// # Panics
+    ///
+    /// As for [`poll`](Self::poll).
+    #[inline]
+    pub fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        mut handler: impl FnMut(&mut Self, Event<'_>),
+    ) -> bool {
+        self.as_reactor(|worker| {
+            let mut limit = Limit { timeout, start: None };
+            worker.spin(&mut limit, &mut handler) || worker.sleep(&mut limit, &mut handler)
+        })
+    }
+
+    /// Prepares for the caller's own event loop to sleep on the worker's
+    /// [descriptor](#impl-AsFd-for-Worker). It polls once more, as sleeping safely requires.
+    ///
+    /// If it returns true, the descriptor will become readable when the worker next needs polling,
+    /// timers included. If false, there is work: poll, and arm again. Arm again after any other
+    /// use of the worker, too.
+    ///
+    /// # Panics
+    ///
+    /// As for [`poll`](Self::poll).
+    #[must_use = "sleeping after false may miss a wake-up"]
+    pub fn arm(&mut self, mut handler: impl FnMut(&mut Self, Event<'_>)) -> bool {
+        self.as_reactor(|worker| {
+            worker.arm_sources();
+            !worker.run_turn(&mut handler) && worker.set_alarm(None)
+        })
+    }
+
+    #[inline]
+    fn as_reactor(&mut self, run: impl FnOnce(&mut Self) -> bool) -> bool {
+        assert!(!self.in_handler, "a worker cannot be polled from within its own handler");
+        self.in_handler = true;
+        let outcome = catch_unwind(AssertUnwindSafe(|| run(self)));
+        self.in_handler = false;
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Returns whether anything happened.
+    #[inline]
+    fn spin(&mut self, limit: &mut Limit, handler: &mut impl Handler) -> bool {
+        let mode = self.settings.poll_mode;
+        let mut polls = 0u32;
+        loop {
+            if self.run_turn(handler) {
+                // Work that was there at once says nothing about whether spinning pays.
+                if polls > 0 {
+                    self.spin_budget.paid_off();
+                }
+                return true;
+            }
+            polls = polls.wrapping_add(1);
+            if mode == PollMode::Event || limit.timeout == Some(Duration::ZERO) {
+                return false;
+            }
+            if polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
+                let spun = limit.elapsed(self.outlets.environment.now());
+                if limit.timeout.is_some_and(|timeout| spun >= timeout) {
+                    return false;
+                }
+                if mode == PollMode::Adaptive && spun >= self.spin_budget.get() {
+                    self.spin_budget.ran_out();
+                    return false;
+                }
+            }
+        }
+    }
+
+    /// Returns whether anything happened.
+    fn sleep(&mut self, limit: &mut Limit, handler: &mut impl Handler) -> bool {
+        loop {
+            let mut deadline = None;
+            if let Some(timeout) = limit.timeout {
+                let now = self.outlets.environment.now();
+                let left = timeout.saturating_sub(limit.elapsed(now));
+                if left.is_zero() {
+                    return false;
+                }
+                deadline = now.checked_add(left);
+            }
+            self.arm_sources();
+            if self.run_turn(handler) {
+                return true;
+            }
+            if self.set_alarm(deadline) {
+                self.sleeper.sleep();
+            }
+            if self.run_turn(handler) {
+                return true;
+            }
+        }
+    }
+
+    /// Clears old notifications and asks for new ones. A poll must follow, because a CQ
+    /// announces only what is added after it was armed.
+    fn arm_sources(&mut self) {
+        let ready = self.sleeper.take_ready();
+        if ready.has(Source::Mail) {
+            self.inbox.signal.clear();
+        }
+        self.send_delayed_acks();
+        for (index, port) in self.outlets.ports.iter_mut().enumerate() {
+            if ready.has(Source::Port(PortIndex(index))) {
+                port.queue.take_notifications();
+            }
+            if port.in_use {
+                port.queue.arm();
+            }
+        }
+    }
+
+    /// The last step before sleeping. Returns false if the worker must be polled at once.
+    fn set_alarm(&mut self, also_by: Option<Instant>) -> bool {
+        let now = self.outlets.environment.now();
+        let deadline = [self.next_deadline(now), also_by].into_iter().flatten().min();
+        match deadline {
+            Some(deadline) if deadline <= now => return false,
+            Some(deadline) => self.sleeper.wake_by(deadline, now),
+            None => {}
+        }
+        true
+    }
+
+    /// When the worker must next be polled even if no notification or mail comes. That poll will
+    /// look at the clock.
+    pub(crate) fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
+        self.polls_until_timers = 1;
+        if !(self.agenda.due.is_empty()
+            && self.agenda.writable.is_empty()
+            && self.sweeps.is_empty())
+            || self.endings_need_polling()
+        {
+            return Some(now);
+        }
+        let ports = self.outlets.ports.iter_mut().filter(|port| port.in_use);
+        let retries = ports.filter_map(|port| Some(now + port.queue.prepare_sleep()?));
+        retries.chain(self.agenda.next_timer).min()
+    }
+
+    #[inline]
+    fn run_turn(&mut self, handler: &mut impl Handler) -> bool {
+        self.turn += 1;
+        let mut progress = self.inbox.mailbox.has_mail();
+        if progress {
+            self.read_mail();
+        }
+        if !self.agenda.due.is_empty() {
+            self.serve_due();
+        }
+        for port in (0..self.outlets.ports.len()).map(PortIndex) {
+            let home = &mut self.outlets.ports[port.0];
+            if home.in_use && home.queue.poll() {
+                progress = true;
+                self.handle_completions(port, handler);
+            }
+        }
+        self.polls_until_timers -= 1;
+        if self.polls_until_timers == 0 {
+            self.polls_until_timers = POLLS_PER_CLOCK_READ;
+            self.run_timers();
+        }
+        let agenda = &self.agenda;
+        let chores = agenda.due.len() | agenda.writable.len() | agenda.ending.len();
+        if chores | self.sweeps.len() | self.device_events.len() != 0 {
+            progress |= self.do_chores(handler);
+        }
+        // A message sent after the poll is a first one again.
+        self.turn += 1;
+        progress
+    }
+
+    #[inline]
+    fn handle_completions(&mut self, port: PortIndex, handler: &mut impl Handler) {
+        let mut made_room = false;
+        while let Some(event) = self.outlets.ports[port.0].queue.next_event() {
+            match event {
+                queue::Event::Received(received) => self.on_received(port, received, handler),
+                queue::Event::Sent { tag, succeeded } => {
+                    made_room = true;
+                    self.on_sent(tag, succeeded);
+                }
+                queue::Event::QpFailed { qp, cause } => {
+                    if let Some(&serial) = self.outlets.ports[port.0].serials.get(&qp) {
+                        self.on_qp_failed(serial, &cause);
+                    }
+                }
+                queue::Event::Drained(qp) => self.on_drained(port, qp),
+                queue::Event::BrokeDown(cause) => self.on_broke_down(port, &cause),
+            }
+            if made_room && !self.agenda.blocked.is_empty() {
+                self.unblock();
+            }
+        }
+    }
+
+    #[inline]
+    fn on_sent(&mut self, tag: SendTag, succeeded: bool) {
+        let Receipt { connection: token, messages } = Receipt::of(tag);
+        let Some(connection) = self.connections.get_mut(token) else { return };
+        if let Some(link) = &mut connection.link {
+            link.outstanding -= 1;
+        }
+        if succeeded {
+            connection.confirmed += u64::from(messages);
+            if connection.closing == Closing::Written {
+                self.finish_if_closed(token);
+            }
+        }
+    }
+
+    /// Returns whether the handler had anything to hear.
+    #[inline(never)]
+    fn do_chores(&mut self, handler: &mut impl Handler) -> bool {
+        self.serve_due();
+        let mut reported = !(self.agenda.writable.is_empty() && self.device_events.is_empty());
+        self.report_device_events(handler);
+        // Counted first, since the handler may fill a connection and flush it empty again.
+        for _ in 0..self.agenda.writable.len() {
+            let Some(token) = self.agenda.writable.pop_front() else { break };
+            if self.connections.get(token).is_some_and(|each| each.takes_messages()) {
+                handler(self, Event::Writable { connection: ConnectionId(token) });
+            }
+        }
+        if !self.agenda.ending.is_empty() {
+            reported |= self.finish_endings(handler);
+        }
+        if !self.sweeps.is_empty() {
+            self.finish_sweeps();
+        }
+        self.serve_due();
+        reported
+    }
+}
+
+/// Readable when the worker needs polling, once it has been [armed](Worker::arm).
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sleeper.as_fd()
+    }
+}
+
+/// A wait's timeout. It starts at the first reading of the clock, so a short wait takes none.
+struct Limit {
+    timeout: Option<Duration>,
+    start: Option<Instant>,
+}
+
+impl Limit {
+    fn elapsed(&mut self, now: Instant) -> Duration {
+        now - *self.start.get_or_insert(now)
+    }
+}

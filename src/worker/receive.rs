@@ -1,0 +1,277 @@
+//! The receive path: from a completed receive to the program's callback.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use verbline_transport::queue::Received;
+use zerocopy::FromBytes;
+
+use super::connection::{Closing, Phase};
+use super::link::DATAGRAM_HEADERS_LEN;
+use super::{ConnectionId, Event, Handler, Worker};
+use crate::control::mail::{Origin, PortIndex};
+use crate::proto::credit::Overdrawn;
+use crate::proto::reliable::Arrival;
+use crate::wire::packet::{Flow, Frame, PacketHeader, Token};
+use crate::wire::sequence::SequenceHeader;
+use crate::{Error, ErrorKind, QpKind};
+
+/// How the peer broke the protocol.
+type Violation = &'static str;
+
+impl Worker {
+    #[inline]
+    pub(super) fn on_received(
+        &mut self,
+        port: PortIndex,
+        received: Received,
+        handler: &mut impl Handler,
+    ) {
+        let Some((PacketHeader { token, flow }, rest)) = self.authenticate(port, &received) else {
+            self.stray_packets += 1;
+            return self.outlets.ports[port.0].queue.release(received);
+        };
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| match received.kind() == QpKind::Ud.of_queue() {
+                true => self.on_datagram(token, flow, received.payload(), handler),
+                false => self.deliver(token, flow, rest, handler),
+            }));
+        self.outlets.ports[port.0].queue.release(received);
+        match outcome {
+            Ok(Ok(())) => self.after_arrival(token),
+            Ok(Err(violation)) => self.deafen(token, Error::protocol(violation)),
+            Err(panic) => {
+                let lost = "the callback panicked, and the rest of its packet was not delivered";
+                self.deafen(token, Error::new(ErrorKind::Aborted, lost));
+                resume_unwind(panic);
+            }
+        }
+    }
+
+    /// The packet's header, if it names a connection and came the way that connection's must.
+    #[inline]
+    fn authenticate<'a>(
+        &self,
+        port: PortIndex,
+        received: &'a Received,
+    ) -> Option<(PacketHeader, &'a [u8])> {
+        let (header, rest) = PacketHeader::decode(received.payload())?;
+        let connection =
+            self.connections.get(header.token).filter(|connection| !connection.deaf)?;
+        let link = connection.link.as_ref()?;
+        let genuine = link.port == port
+            && link.kind.of_queue() == received.kind()
+            && match &link.origin {
+                Origin::Through(qp) => received.qp() == *qp,
+                Origin::From(address, qp) => received.datagram()?.source().is(address, *qp),
+            };
+        genuine.then_some((header, rest))
+    }
+
+    #[cold]
+    fn deafen(&mut self, token: Token, error: Error) {
+        if let Some(connection) = self.connections.get_mut(token) {
+            connection.deaf = true;
+        }
+        self.fail(token, error);
+    }
+
+    /// Puts a UD packet through reliability, and delivers whatever is then in order.
+    #[inline]
+    fn on_datagram(
+        &mut self,
+        token: Token,
+        flow: Flow,
+        datagram: &[u8],
+        handler: &mut impl Handler,
+    ) -> Result<(), Violation> {
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
+        let reliable = connection.link.as_mut().and_then(|link| link.reliable.as_mut());
+        let reliable = reliable.ok_or("a datagram on a connected QP")?;
+        let after_header = PacketHeader::decode(datagram).map_or(&[][..], |(_, rest)| rest);
+        let (header, frames) =
+            SequenceHeader::read_from_prefix(after_header).map_err(|_| "a cut datagram")?;
+        let (spares, environment) = (&mut self.outlets.spares, &self.outlets.environment);
+        let arrival = reliable.receive(
+            &header,
+            frames,
+            || environment.now(),
+            |acknowledged| {
+                connection.confirmed += u64::from(acknowledged.messages);
+                spares.recycle(acknowledged);
+            },
+        );
+        match arrival {
+            Arrival::InOrder => self.deliver(token, flow, frames, handler)?,
+            Arrival::Early => reliable.hold(&header, spares.store(datagram, 0)),
+            Arrival::Duplicate | Arrival::AckOnly => {}
+            Arrival::Invalid => self.stray_packets += 1,
+        }
+        while let Some(connection) = self.connections.get_mut(token)
+            && let Some(held) =
+                connection.link.as_mut().and_then(|link| link.reliable.as_mut()?.next_held())
+        {
+            let flow = PacketHeader::decode(&held.bytes).ok_or("a cut datagram")?.0.flow;
+            self.deliver_held(token, flow, &held.bytes[DATAGRAM_HEADERS_LEN..], handler)?;
+            self.outlets.spares.recycle(held);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn deliver_held(
+        &mut self,
+        token: Token,
+        flow: Flow,
+        frames: &[u8],
+        handler: &mut impl Handler,
+    ) -> Result<(), Violation> {
+        self.deliver(token, flow, frames, handler)
+    }
+
+    /// Takes in the next packet of a connection.
+    #[inline]
+    fn deliver(
+        &mut self,
+        token: Token,
+        flow: Flow,
+        mut frames: &[u8],
+        handler: &mut impl Handler,
+    ) -> Result<(), Violation> {
+        let mut longest = self.count_packet(token, flow, frames)?;
+        if self
+            .connections
+            .get(token)
+            .is_some_and(|connection| matches!(connection.phase, Phase::Connecting))
+        {
+            self.open(token, handler);
+        }
+        let connection = ConnectionId(token);
+        while !frames.is_empty() {
+            let frame;
+            (frame, frames) = Frame::decode(frames).ok_or("a malformed frame")?;
+            match frame {
+                Frame::Message(payload) if Some(payload.len()) <= longest => {
+                    handler(self, Event::Message { connection, payload });
+                }
+                other => longest = self.on_rare_frame(token, other, handler)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Settles a packet's credits. Returns the longest whole message that may come next, if any.
+    #[inline]
+    fn count_packet(
+        &mut self,
+        token: Token,
+        flow: Flow,
+        frames: &[u8],
+    ) -> Result<Option<usize>, Violation> {
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(None) };
+        let Some(link) = &mut connection.link else { return Ok(None) };
+        if flow.control && !frames.is_empty() {
+            return Err("frames in a control packet");
+        }
+        let port = &mut self.outlets.ports[link.port.0];
+        let pool = &mut port.pools[link.kind as usize];
+        link.credits.receive(flow, pool).map_err(|Overdrawn| "a packet without a credit")?;
+        link.packets_received = link.packets_received.wrapping_add((!flow.control).into());
+        if flow.hungry {
+            port.feed(link.kind);
+        }
+        Ok(connection.longest_expected())
+    }
+
+    #[cold]
+    fn open(&mut self, token: Token, handler: &mut impl Handler) {
+        let Some(connection) = self.connections.get_mut(token) else { return };
+        (connection.phase, connection.dialling, connection.known) = (Phase::Open, None, true);
+        connection.watch = Default::default();
+        self.agenda.mark_due(connection);
+        handler(self, Event::Connected { connection: ConnectionId(token) });
+    }
+
+    /// Any frame but a whole message in its place. Returns as [`Self::count_packet`] does.
+    #[inline(never)]
+    fn on_rare_frame(
+        &mut self,
+        token: Token,
+        frame: Frame<'_>,
+        handler: &mut impl Handler,
+    ) -> Result<Option<usize>, Violation> {
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(None) };
+        let longest = connection.longest_expected();
+        match frame {
+            Frame::FirstFragment { total_len, bytes } if Some(total_len as usize) <= longest => {
+                connection.reassembly.begin(total_len as usize);
+                let admitted = self.reassembly_budget.claim(token, total_len as usize);
+                connection.pause(!admitted);
+                self.on_fragment(token, bytes, handler)?;
+            }
+            Frame::Fragment(bytes) => self.on_fragment(token, bytes, handler)?,
+            Frame::Close if longest.is_some() => {
+                connection.peer_closed = true;
+                self.close(ConnectionId(token));
+            }
+            Frame::ReturnCredits(credits) => {
+                if let Some(link) = &mut connection.link {
+                    let pool = &mut self.outlets.ports[link.port.0].pools[link.kind as usize];
+                    link.credits
+                        .take_back(credits, pool)
+                        .map_err(|Overdrawn| "it returned credits that it lacks")?;
+                }
+            }
+            Frame::Message(_) | Frame::FirstFragment { .. } | Frame::Close => {
+                return Err("a message that is too long, inside another or after the close");
+            }
+        }
+        Ok(self.connections.get(token).and_then(|connection| connection.longest_expected()))
+    }
+
+    fn on_fragment(
+        &mut self,
+        token: Token,
+        bytes: &[u8],
+        handler: &mut impl Handler,
+    ) -> Result<(), Violation> {
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
+        if let Some(message) = connection.reassembly.add(bytes)? {
+            connection.pause(false);
+            self.release_reassembly_claim(token, message.len());
+            handler(self, Event::Message { connection: ConnectionId(token), payload: &message });
+            if let Some(connection) = self.connections.get_mut(token) {
+                connection.reassembly.reuse(message);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn release_reassembly_claim(&mut self, token: Token, len: usize) {
+        self.reassembly_budget.release(token, len);
+        while let Some(next) = self.reassembly_budget.admit_next() {
+            if let Some(connection) = self.connections.get_mut(next) {
+                connection.pause(false);
+                self.agenda.mark_due(connection);
+            }
+        }
+    }
+
+    /// A packet may have brought credits or an ACK, and may call for some.
+    #[inline]
+    fn after_arrival(&mut self, token: Token) {
+        let Some(connection) = self.connections.get_mut(token) else { return };
+        let Some(link) = &connection.link else { return };
+        let closing = connection.closing != Closing::No;
+        if closing
+            || !connection.backlog.is_empty()
+            || link.credits.control_due()
+            || link.reliable.as_ref().is_some_and(|ud| ud.ack_due() || ud.retransmission_due())
+        {
+            self.agenda.mark_due(connection);
+        }
+        self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
+        if closing {
+            self.finish_if_closed(token);
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The send path.
+//!
+//! The first message on a connection after a poll leaves at once. Later ones are packed and wait
+//! for the next poll or flush, never for a timer. What finds no credit or buffer waits in the
+//! connection's backlog.
+
+use super::connection::{Closing, Connection, Phase};
+use super::link::{Link, OpenPacket, Outlet};
+use super::port::Port;
+use super::spares::Spares;
+use super::{ConnectionId, Worker};
+use crate::environment::Environment;
+use crate::proto::backlog::Unsent;
+use crate::wire::packet::{FrameKind, Token};
+use crate::{Error, ErrorKind, SendError};
+
+/// Everything that links send with, apart from the connections so that both can be borrowed.
+pub(super) struct Outlets {
+    pub ports: Vec<Port>,
+    pub spares: Spares,
+    pub environment: std::sync::Arc<dyn Environment>,
+    pub packing: bool,
+}
+
+impl Outlets {
+    #[inline]
+    pub fn of(&mut self, link: &Link) -> Outlet<'_> {
+        Outlet {
+            queue: &mut self.ports[link.port.0].queue,
+            spares: &mut self.spares,
+            environment: &*self.environment,
+            packing: self.packing,
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self) {
+        self.ports.iter_mut().for_each(|port| port.queue.post_sends());
+    }
+}
+
+impl Worker {
+    /// Sends a copy of `message`. It never blocks, and works before the connection is up.
+    ///
+    /// The first message on a connection after a poll leaves at once. Later ones may wait for the
+    /// next [`poll`](Self::poll) or [`flush`](Self::flush), and whatever the peer has no room for
+    /// yet leaves during later polls.
+    ///
+    /// # Errors
+    ///
+    /// A message is accepted whole or not at all; [`SendError`] says why not.
+    #[inline]
+    pub fn send(&mut self, connection: ConnectionId, message: &[u8]) -> Result<(), SendError> {
+        if let Some((packet, accepted)) = self.open_packet(connection.0, message.len()) {
+            packet.add(FrameKind::Message, message.len(), |body| body.copy_from_slice(message));
+            *accepted += 1;
+            return Ok(());
+        }
+        self.send_unpacked(connection.0, message)
+    }
+
+    /// Like [`send`](Self::send), but `fill` writes the `len` bytes straight into the buffer that
+    /// the device reads, if the message fits in one packet and can leave now.
+    ///
+    /// `fill` must write every byte: the buffer holds earlier messages, to any peer. It is not
+    /// called if the message is refused.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send).
+    #[inline]
+    pub fn send_with(
+        &mut self,
+        connection: ConnectionId,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        let token = connection.0;
+        if let Some((packet, accepted)) = self.open_packet(token, len) {
+            packet.add(FrameKind::Message, len, fill);
+            *accepted += 1;
+            return Ok(());
+        }
+        let connection = admit(self.connections.get_mut(token), len, self.settings.send_backlog)?;
+        let link = connection.link.as_mut().filter(|link| link.fits_whole(len));
+        let packet = link.filter(|_| connection.backlog.is_empty()).and_then(|link| {
+            let mut outlet = self.outlets.of(link);
+            link.packet_for(len, &mut outlet)
+        });
+        if let Some(packet) = packet {
+            packet.add(FrameKind::Message, len, fill);
+            self.accept(token);
+            return Ok(());
+        }
+        let mut scratch = std::mem::take(&mut self.scratch);
+        scratch.resize(scratch.len().max(len), 0);
+        fill(&mut scratch[..len]);
+        let outcome = self.send_unpacked(token, &scratch[..len]);
+        self.scratch = scratch;
+        outcome
+    }
+
+    /// Hands every waiting message to the device, as far as credits and buffers allow, without
+    /// blocking. [`unconfirmed`](Self::unconfirmed) tells when the peer's side has them.
+    pub fn flush(&mut self) {
+        self.turn += 1;
+        self.serve_due();
+        self.outlets.ports.iter_mut().for_each(|port| port.queue.expedite());
+    }
+
+    /// How many messages the connection has accepted that the peer's side is not yet known to
+    /// have. It falls as the worker is polled. `None` once the connection is gone.
+    pub fn unconfirmed(&self, connection: ConnectionId) -> Option<u64> {
+        self.connections.get(connection.0).map(Connection::unconfirmed)
+    }
+
+    /// The packet being packed, if this message may join it. While there is one, the backlog is
+    /// empty and the connection takes messages.
+    #[inline]
+    fn open_packet(&mut self, token: Token, len: usize) -> Option<(&mut OpenPacket, &mut u64)> {
+        let connection = self.connections.get_mut(token)?;
+        let packet = connection.link.as_mut()?.open.as_mut()?;
+        let allowed =
+            len <= connection.max_message_len && connection.listed.due && self.outlets.packing;
+        (allowed && packet.fits(len)).then_some((packet, &mut connection.accepted))
+    }
+
+    fn send_unpacked(&mut self, token: Token, message: &[u8]) -> Result<(), SendError> {
+        let len = message.len();
+        let connection = admit(self.connections.get_mut(token), len, self.settings.send_backlog)?;
+        let left = match &mut connection.link {
+            Some(link) if connection.backlog.is_empty() => {
+                let mut outlet = self.outlets.of(link);
+                link.write(Unsent::whole(message), &mut outlet)
+            }
+            _ => Some(len),
+        };
+        if let Some(left) = left {
+            connection.backlog.push(Unsent { total_len: len, rest: &message[len - left..] });
+        }
+        self.accept(token);
+        Ok(())
+    }
+
+    /// Counts a message that has been written or queued, and sees to its leaving.
+    #[inline]
+    fn accept(&mut self, token: Token) {
+        let Some(connection) = self.connections.get_mut(token) else { return };
+        connection.accepted += 1;
+        let first = std::mem::replace(&mut connection.last_prompt_turn, self.turn) != self.turn;
+        match &mut connection.link {
+            Some(link) if first && connection.backlog.is_empty() => {
+                let mut outlet = self.outlets.of(link);
+                link.seal(&mut outlet);
+                outlet.queue.post_sends();
+                self.agenda.follow(
+                    connection,
+                    &*self.outlets.environment,
+                    self.settings.idle_after,
+                );
+            }
+            _ => self.agenda.mark_due(connection),
+        }
+    }
+
+    /// Gives the connections that were waiting for room on a queue another try, in turn.
+    pub(super) fn unblock(&mut self) {
+        // The first in line may take all the room, so it must not be first again.
+        self.agenda.blocked.rotate_left(1.min(self.agenda.blocked.len()));
+        while let Some(token) = self.agenda.blocked.pop_front() {
+            if let Some(connection) = self.connections.get_mut(token) {
+                connection.listed.blocked = false;
+                self.agenda.mark_due(connection);
+            }
+        }
+    }
+
+    pub(super) fn serve_due(&mut self) {
+        while let Some(token) = self.agenda.due.pop_front() {
+            if let Err(error) = self.serve(token) {
+                self.fail(token, error);
+            }
+        }
+        self.outlets.post();
+    }
+
+    /// Sends all that a connection has to send and can.
+    fn serve(&mut self, token: Token) -> Result<(), Error> {
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
+        connection.listed.due = false;
+        // The accepting side is silent until it has heard that the other is ready to receive.
+        let may_speak = match connection.phase {
+            Phase::Connecting => connection.dialling.is_some(),
+            Phase::Open => true,
+            Phase::Ending(_) => false,
+        };
+        let Some(link) = connection.link.as_ref().filter(|_| may_speak) else { return Ok(()) };
+        let starved = write_out(connection, &mut { self.outlets.of(link) })?;
+        if starved && !std::mem::replace(&mut connection.listed.blocked, true) {
+            self.agenda.blocked.push_back(token);
+        }
+        // At half, so that the program is not woken for each message that leaves.
+        let room =
+            |len: &mut usize| connection.backlog.admits(*len, self.settings.send_backlog / 2);
+        if connection.refused_len.take_if(room).is_some() {
+            self.agenda.writable.push_back(token);
+        }
+        self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
+        Ok(())
+    }
+}
+
+#[inline]
+fn admit(
+    connection: Option<&mut Connection>,
+    len: usize,
+    backlog_limit: usize,
+) -> Result<&mut Connection, SendError> {
+    let connection = connection.filter(|each| each.takes_messages()).ok_or(SendError::Closed)?;
+    if len > connection.max_message_len {
+        return Err(SendError::TooLarge { len, limit: connection.max_message_len });
+    }
+    if !connection.backlog.admits(len, backlog_limit) {
+        connection.refused_len = connection.refused_len.max(Some(len));
+        return Err(SendError::Full);
+    }
+    Ok(connection)
+}
+
+/// Returns whether something is left waiting for room on the queue.
+fn write_out(connection: &mut Connection, outlet: &mut Outlet<'_>) -> Result<bool, Error> {
+    let Some(link) = &mut connection.link else { return Ok(false) };
+    link.starved = false;
+    link.retransmit(outlet);
+    while let Some(message) = connection.backlog.front() {
+        if message.total_len > connection.max_message_len {
+            // It was accepted before the peer's limit was known.
+            let refusal =
+                SendError::TooLarge { len: message.total_len, limit: connection.max_message_len };
+            return Err(Error::new(ErrorKind::InvalidInput, refusal));
+        }
+        let left = link.write(message, outlet);
+        connection.backlog.shorten_front(left);
+        if left.is_some() {
+            break;
+        }
+    }
+    if connection.closing == Closing::Queued
+        && connection.backlog.is_empty()
+        && let Some(packet) = link.packet_for(0, outlet)
+    {
+        packet.add(FrameKind::Close, 0, |_| ());
+        connection.closing = Closing::Written;
+    }
+    if std::mem::take(&mut connection.returning_credits) && link.packet_for(1, outlet).is_some() {
+        let surplus = link.credits.take_surplus();
+        if let Some(packet) = &mut link.open {
+            packet.add(FrameKind::ReturnCredits, 1, |body| body[0] = surplus);
+        }
+    }
+    link.seal(outlet);
+    link.grant_credits(outlet);
+    link.acknowledge(false, outlet);
+    Ok(link.starved)
+}

@@ -1,0 +1,61 @@
+//! A snapshot of a worker's resources and counters.
+
+use super::Worker;
+
+/// Where a worker's resources are, and what it has counted, over all its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Connections, from the request to the `Closed` event.
+    pub connections: usize,
+    /// QPs on its CQs, draining ones too.
+    pub qps: usize,
+    /// Send buffers that are being filled or that a device may still read.
+    pub send_buffers_in_use: usize,
+    /// Work requests that have not been retired.
+    pub sends_outstanding: usize,
+    /// Receive buffers that it has.
+    pub receive_buffers: usize,
+    /// Those of them that are posted. Up to 16 on each device wait for the next poll.
+    pub receives_posted: usize,
+    /// Packets that its peers may send without hearing from it again.
+    pub credits_granted: usize,
+    /// Lists of work requests handed to a device.
+    pub posts: u64,
+    /// UD packets sent again.
+    pub retransmissions: u64,
+    /// Work requests that ended without success.
+    pub flushed_sends: u64,
+    /// Completions that named no live request, and were dropped.
+    pub stale_completions: u64,
+    /// Packets that belonged to no connection or came from the wrong place, and were dropped.
+    pub stray_packets: u64,
+}
+
+impl Worker {
+    /// Takes a snapshot. It visits every connection and buffer, so keep it off a hot path.
+    pub fn stats(&self) -> Stats {
+        let mut stats = Stats {
+            connections: self.connections.len(),
+            retransmissions: self.past_retransmissions,
+            stray_packets: self.stray_packets,
+            ..Stats::default()
+        };
+        for link in self.connections.iter().filter_map(|connection| connection.link.as_ref()) {
+            stats.credits_granted += link.credits.promised() as usize;
+            stats.retransmissions += link.reliable.as_ref().map_or(0, |ud| ud.retransmissions());
+        }
+        for port in &self.outlets.ports {
+            let (census, counters) = (port.queue.census(), port.queue.counters());
+            stats.qps += census.qps;
+            stats.send_buffers_in_use += census.send_buffers_in_use;
+            stats.sends_outstanding += census.send_slots_in_use;
+            stats.receive_buffers += census.receive_buffers;
+            stats.receives_posted += census.receives_posted;
+            stats.posts += counters.posts;
+            stats.flushed_sends += counters.flushed_sends;
+            stats.stale_completions += counters.stale_completions;
+        }
+        stats
+    }
+}

@@ -1,0 +1,150 @@
+//! A worker's timers: UD retransmission, teardown deadlines, and the check for idle and stalled
+//! connections. A worker whose connections are all idle has none running.
+
+use std::time::Instant;
+
+use super::Worker;
+use super::connection::{Closing, Connection, Phase};
+use super::port::Port;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind};
+
+impl Worker {
+    #[inline(never)]
+    pub(super) fn run_timers(&mut self) {
+        let Some(due) = self.agenda.next_timer else { return };
+        let now = self.outlets.environment.now();
+        if now < due {
+            return;
+        }
+        self.agenda.next_timer = None;
+        for port in &mut self.outlets.ports {
+            port.queue.expire(now);
+            if let Some(deadline) = port.queue.next_deadline() {
+                self.agenda.wake_at(deadline);
+            }
+        }
+        self.expire_endings(now);
+        self.run_datagram_timers(now);
+        if self.agenda.next_idle_check.take_if(|check| *check <= now).is_some() {
+            self.check_watched(now);
+        }
+        if let Some(check) = self.agenda.next_idle_check {
+            self.agenda.wake_at(check);
+        }
+    }
+
+    fn run_datagram_timers(&mut self, now: Instant) {
+        for _ in 0..self.agenda.timed.len() {
+            let token = self.agenda.timed.pop_front();
+            let connection = token.and_then(|token| self.connections.get_mut(token));
+            let Some(connection) = connection.filter(|each| !each.is_ending()) else { continue };
+            connection.listed.timed = false;
+            if let Some(reliable) = connection.link.as_mut().and_then(|link| link.reliable.as_mut())
+            {
+                reliable.on_timeout(now);
+                if reliable.ack_due() || reliable.retransmission_due() {
+                    self.agenda.mark_due(connection);
+                }
+            }
+            self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
+        }
+    }
+
+    /// A sleeper would keep its peers waiting for delayed ACKs.
+    pub(super) fn send_delayed_acks(&mut self) {
+        for &token in &self.agenda.timed {
+            let connection = self.connections.get_mut(token).filter(|each| !each.is_ending());
+            if let Some(link) = connection.and_then(|connection| connection.link.as_mut()) {
+                let mut outlet = self.outlets.of(link);
+                link.acknowledge(true, &mut outlet);
+            }
+        }
+        self.outlets.post();
+    }
+
+    fn check_watched(&mut self, now: Instant) {
+        for _ in 0..self.agenda.watched.len() {
+            let Some(token) = self.agenda.watched.pop_front() else { break };
+            let connection = self.connections.get_mut(token).filter(|each| !each.is_ending());
+            let Some(connection) = connection else { continue };
+            let outcome = check(connection, &mut self.outlets.ports, &self.settings);
+            if connection.returning_credits {
+                self.agenda.mark_due(connection);
+            }
+            match outcome {
+                Ok(true) => self.agenda.watched.push_back(token),
+                Ok(false) => connection.listed.watched = false,
+                Err(error) => self.fail(token, error),
+            }
+        }
+        self.outlets.ports.iter_mut().for_each(|port| port.queue.expedite());
+        if self.agenda.watched.is_empty() {
+            self.scratch = Vec::new();
+        } else {
+            self.agenda.next_idle_check = Some(now + self.settings.idle_after);
+        }
+    }
+}
+
+/// Trims a connection that has been quiet and fails one that has stalled. Returns whether it
+/// needs watching still.
+///
+/// Time is counted in checks, so that a worker which was not polled for a while does not blame
+/// its peers.
+fn check(
+    connection: &mut Connection,
+    ports: &mut [Port],
+    settings: &Settings,
+) -> Result<bool, Error> {
+    let Connection { link: Some(link), watch, .. } = connection else { return Ok(false) };
+    let sent = std::mem::replace(&mut watch.packets_sent, link.packets_sent) != link.packets_sent;
+    let heard = std::mem::replace(&mut watch.packets_received, link.packets_received)
+        != link.packets_received;
+    let confirmed =
+        std::mem::replace(&mut watch.confirmed, connection.confirmed) != connection.confirmed;
+    let sending = connection.accepted > connection.confirmed;
+    if !sent && !sending {
+        connection.backlog.shrink();
+        connection.returning_credits = link.credits.has_surplus();
+    }
+    if !heard {
+        link.credits.rest(&mut ports[link.port.0].pools[link.kind as usize]);
+        connection.reassembly.shrink();
+    }
+
+    let proving = matches!(connection.phase, Phase::Connecting);
+    let mid_message = connection.reassembly.total_len().is_some() && !link.credits.paused;
+    let awaits_close = connection.closing == Closing::Written && !sending;
+    let add = |waited: std::time::Duration, waiting: bool| match waiting {
+        true => waited + settings.idle_after,
+        false => Default::default(),
+    };
+    watch.sending_stalled_for =
+        add(watch.sending_stalled_for, sending && !proving && !sent && !confirmed);
+    watch.waited_for_peer =
+        add(watch.waited_for_peer, proving || ((mid_message || awaits_close) && !heard));
+
+    if proving && watch.waited_for_peer > settings.connect_timeout {
+        let message = format!(
+            "the handshake succeeded, but no packet came over {} in {:?}; check that both workers \
+             are polled and, on RoCE, the GID index, the MTU and UDP port 4791",
+            ports[link.port.0].name, settings.connect_timeout
+        );
+        return Err(Error::new(ErrorKind::Unreachable, message));
+    }
+    if !proving && watch.sending_stalled_for.max(watch.waited_for_peer) > settings.stall_timeout {
+        let message = format!(
+            "the peer is alive but has made no progress for {:?}; poll its worker, or raise `stall_timeout`",
+            settings.stall_timeout
+        );
+        return Err(Error::new(ErrorKind::Stalled, message));
+    }
+    Ok(sent
+        || heard
+        || sending
+        || proving
+        || mid_message
+        || awaits_close
+        || connection.returning_credits)
+}
