@@ -1,0 +1,73 @@
+//! The connecting side, which chooses the test, measures it and reports.
+
+use std::io::ErrorKind;
+
+use verbline::{PollMode, Worker};
+
+use super::args::{Args, Placement};
+use super::child::Child;
+use super::control::Control;
+use super::hgrm::HgrmFile;
+use super::idle;
+use super::link::Link;
+use super::measure::measure;
+use super::report::Report;
+use crate::failure::{Failure, Result};
+
+pub fn run(args: &Args, placement: Placement) -> Result<()> {
+    let idle_workers = args.connections.min(idle::MAX_WORKERS) as usize;
+    let mut workers = args.network.builder(placement.poll)?.build_many(1 + idle_workers)?;
+    let (mut child, address) = match &args.connect {
+        Some(address) => (None, address.clone()),
+        None => Child::start().map(|(child, address)| (Some(child), address))?,
+    };
+    // Not before now: the library's thread and the child would inherit the one core.
+    let mut worker = workers.remove(0);
+    worker.pin(placement.core)?;
+    let mut link = Link::connect(worker, &address, args.network.connect_options())?;
+
+    let outcome = converse(&mut link, &mut workers, args, &address, placement.poll);
+    match &outcome {
+        Ok(()) => link.close(),
+        Err(failure) => link.give_up(failure),
+    }
+    match (&mut child, outcome) {
+        (Some(child), Err(failure)) => Err(child.explain(failure)),
+        (Some(child), Ok(())) => {
+            child.await_exit();
+            Ok(())
+        }
+        (None, outcome) => outcome,
+    }
+}
+
+fn converse(
+    link: &mut Link,
+    idle_workers: &mut [Worker],
+    args: &Args,
+    address: &str,
+    poll: PollMode,
+) -> Result<()> {
+    // Also the first word, by which the listener knows the measured connection.
+    idle::check(0, link)?;
+    let connection = link.worker.info(link.connection());
+    let connection = connection.ok_or_else(|| Failure::new("the connection closed at once"))?;
+    let mut report = Report::new(args, connection, poll);
+    idle::connect(idle_workers, args.connections, address, &args.network, link)?;
+
+    for &size in args.sizes() {
+        let hgrm = args.hgrm_path(size).map(HgrmFile::create).transpose()?;
+        let measurement = measure(link, args, poll, size)?;
+        idle::check(args.connections, link)?;
+        if let (Some(file), Some(latency)) = (hgrm, &measurement.latency) {
+            file.write(latency)?;
+        }
+        match report.print(&measurement) {
+            Ok(()) => {}
+            // The reader has all that it wants.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+            Err(error) => return Err(Failure::new(format!("cannot print the result: {error}"))),
+        }
+    }
+    link.tell(&Control::Goodbye)
+}

@@ -1,0 +1,28 @@
+//! `verbline bench`: a client measures, and a listener in another process does as it is asked.
+
+mod args;
+mod child;
+mod client;
+mod clock;
+mod control;
+mod hgrm;
+mod idle;
+mod link;
+mod listener;
+mod measure;
+mod payload;
+mod progress;
+mod report;
+
+pub use args::Args;
+
+use crate::failure::Result;
+
+pub fn run(args: &Args) -> Result<()> {
+    args.check()?;
+    let placement = args.placement()?;
+    match &args.listen {
+        Some(address) => listener::run(args, address, placement),
+        None => client::run(args, placement),
+    }
+}

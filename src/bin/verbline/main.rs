@@ -1,0 +1,61 @@
+//! The `verbline` command. Results go to stdout and all else to stderr. The exit status is 0, 1 for
+//! a failure, or 2 for bad usage.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod failure;
+mod network;
+mod units;
+
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+use failure::{Failure, Result};
+
+/// Brokerless messaging over RDMA queue pairs and shared memory.
+#[derive(Parser)]
+#[command(name = "verbline", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure latency, message rate or bandwidth between two processes
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}
+
+fn run() -> Result<()> {
+    let cli = Cli::try_parse().map_err(|error| match error.kind() {
+        ErrorKind::DisplayHelp
+        | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+        | ErrorKind::DisplayVersion => error.exit(),
+        _ => Failure::usage(in_one_line(&error)),
+    })?;
+    match cli.command {
+        Command::Bench(args) => bench::run(&args),
+    }
+}
+
+/// Keeps clap's complaint and its tips, without the synopsis that follows them.
+fn in_one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let parts: Vec<_> = text
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
+        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    parts.join("; ")
+}

@@ -1,0 +1,7 @@
+//! The `verbline` command, run as a user runs it.
+
+mod failures;
+mod harness;
+mod output;
+mod peers;
+mod verify;
