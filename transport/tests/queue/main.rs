@@ -3,6 +3,7 @@
 mod adapter;
 mod host;
 mod mixed;
+mod network;
 mod pressure;
 mod rig;
 
