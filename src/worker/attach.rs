@@ -191,6 +191,14 @@ impl Worker {
         for serial in home.serials.values().copied().collect::<Vec<_>>() {
             self.on_qp_failed(serial, &cause.to_string());
         }
+        // Flushes may have come first, and this explains them better than any peer could.
+        let error = Error::new(ErrorKind::Transport, cause);
+        for token in self.agenda.ending.clone() {
+            let link = self.connections.get(token).and_then(|each| each.link.as_ref());
+            if link.is_some_and(|link| link.port == port) {
+                self.end(token, Cause::Failed(error.clone()));
+            }
+        }
     }
 
     fn on_device_event(&mut self, port: PortIndex, AsyncEvent { kind, context }: AsyncEvent) {
