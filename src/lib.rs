@@ -38,6 +38,8 @@ mod error;
 mod key;
 mod proto;
 mod settings;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod wire;
 mod worker;
 

@@ -13,7 +13,7 @@ mod queues;
 mod session;
 mod sessions;
 mod setup;
-mod tcp;
+pub(crate) mod tcp;
 pub(crate) mod thread;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

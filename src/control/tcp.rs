@@ -114,7 +114,7 @@ impl TcpNetwork {
     }
 }
 
-fn explain(error: io::Error) -> Error {
+pub(crate) fn explain(error: io::Error) -> Error {
     let message = match error.kind() {
         io::ErrorKind::ConnectionRefused => {
             "the connection was refused; start a listener there, or check the address".into()

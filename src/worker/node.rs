@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Transport};
 
 pub(super) struct Node {
     /// First, so that it has stopped before the control plane goes. `None` in a simulation.
-    _thread: Option<ControlThread>,
+    pub thread: Option<ControlThread>,
     /// Workers lock it only to listen and to leave.
     pub control: Arc<Mutex<Control>>,
     pub commons: Commons,
@@ -83,8 +83,7 @@ impl Parts {
     ) -> Result<Vec<Worker>, Error> {
         let Self { commons, ports, queues } = self;
         let (control, thread) = start(&commons, ports)?;
-        let node =
-            Arc::new(Node { _thread: thread, control, commons, process: std::process::id() });
+        let node = Arc::new(Node { thread, control, commons, process: std::process::id() });
         let worker = |(index, ports)| Worker::new(Arc::clone(&node), WorkerIndex(index), ports);
         (0..).zip(queues).map(worker).collect()
     }

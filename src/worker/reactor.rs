@@ -10,8 +10,8 @@ use super::connection::Closing;
 use super::link::Receipt;
 use super::sleeper::Source;
 use super::{ConnectionId, Event, Handler, Worker};
-use crate::PollMode;
 use crate::control::mail::PortIndex;
+use crate::{PollMode, QpKind};
 
 /// Reading the clock costs several empty polls, so it is read only this often.
 const POLLS_PER_CLOCK_READ: u32 = 64;
@@ -97,7 +97,7 @@ impl Worker {
                 return false;
             }
             if polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
-                let spun = limit.elapsed(self.outlets.environment.now());
+                let spun = limit.elapsed(self.now_for_waiting());
                 if limit.timeout.is_some_and(|timeout| spun >= timeout) {
                     return false;
                 }
@@ -154,7 +154,7 @@ impl Worker {
 
     /// The last step before sleeping. Returns false if the worker must be polled at once.
     fn set_alarm(&mut self, also_by: Option<Instant>) -> bool {
-        let now = self.outlets.environment.now();
+        let now = self.now_for_waiting();
         let deadline = [self.next_deadline(now), also_by].into_iter().flatten().min();
         match deadline {
             Some(deadline) if deadline <= now => return false,
@@ -166,7 +166,7 @@ impl Worker {
 
     /// When the worker must next be polled even if no notification or mail comes. That poll will
     /// look at the clock.
-    pub(crate) fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
+    fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
         self.polls_until_timers = 1;
         if !(self.agenda.due.is_empty()
             && self.agenda.writable.is_empty()
@@ -178,6 +178,19 @@ impl Worker {
         let ports = self.outlets.ports.iter_mut().filter(|port| port.in_use);
         let retries = ports.filter_map(|port| Some(now + port.queue.prepare_sleep()?));
         retries.chain(self.agenda.next_timer).min()
+    }
+
+    /// When a simulation must next poll it, if no packet or mail comes first.
+    #[cfg(feature = "sim")]
+    pub(crate) fn next_poll(&mut self, now: Instant) -> Option<Instant> {
+        let deadline = self.next_deadline(now);
+        if self.inbox.mailbox.has_mail() { Some(now) } else { deadline }
+    }
+
+    /// The time, for a wait, which would never end on a clock that only its caller can move.
+    fn now_for_waiting(&self) -> Instant {
+        assert!(self.node.thread.is_some(), "a simulated worker cannot wait; step its simulation");
+        self.outlets.environment.now()
     }
 
     #[inline]
@@ -240,10 +253,14 @@ impl Worker {
     fn on_sent(&mut self, tag: SendTag, succeeded: bool) {
         let Receipt { connection: token, messages } = Receipt::of(tag);
         let Some(connection) = self.connections.get_mut(token) else { return };
+        let ending = connection.is_ending();
+        let mut counts = succeeded;
         if let Some(link) = &mut connection.link {
             link.outstanding -= 1;
+            // A shared QP goes on acknowledging after the peer has forgotten the connection.
+            counts &= !(ending && link.kind == QpKind::Xrc);
         }
-        if succeeded {
+        if counts {
             connection.confirmed += u64::from(messages);
             if connection.closing == Closing::Written {
                 self.finish_if_closed(token);

@@ -7,9 +7,15 @@ mod nodes;
 mod world;
 
 macro_rules! suite {
-    ($(#[$attribute:meta])* $name:ident = $transport:ident, $qp:ident) => {
+    ($(#[$attribute:meta])* $name:ident = $transport:ident, $qp:ident $(, $quirks:expr)?) => {
         mod $name {
-            suite!(@tests [$(#[$attribute])*] $transport $qp:
+            const FABRIC: crate::world::Fabric = crate::world::Fabric {
+                transport: verbline::Transport::$transport,
+                qp: verbline::QpKind::$qp,
+                quirks: suite!(@quirks $($quirks)?),
+            };
+
+            suite!(@tests [$(#[$attribute])*]:
                 delivery::every_size_around_every_threshold_arrives_intact
                 delivery::a_message_written_in_place_equals_one_that_is_copied
                 delivery::messages_sent_before_the_connection_is_up_arrive_in_order
@@ -42,15 +48,16 @@ macro_rules! suite {
             );
         }
     };
-    (@tests $attributes:tt $transport:ident $qp:ident: $($module:ident::$test:ident)*) => {
-        $(suite!(@test $attributes $transport $qp $module $test);)*
+    (@quirks) => { None };
+    (@quirks $quirks:expr) => { Some(&$quirks) };
+    (@tests $attributes:tt: $($module:ident::$test:ident)*) => {
+        $(suite!(@test $attributes $module $test);)*
     };
-    (@test [$(#[$attribute:meta])*] $transport:ident $qp:ident $module:ident $test:ident) => {
+    (@test [$(#[$attribute:meta])*] $module:ident $test:ident) => {
         #[test]
         $(#[$attribute])*
         fn $test() {
-            let (transport, qp) = (verbline::Transport::$transport, verbline::QpKind::$qp);
-            crate::$module::$test(crate::world::Fabric { transport, qp });
+            crate::$module::$test(FABRIC);
         }
     };
 }
@@ -58,6 +65,9 @@ macro_rules! suite {
 suite!(shm_rc = Shm, Rc);
 suite!(shm_ud = Shm, Ud);
 suite!(shm_xrc = Shm, Xrc);
+suite!(sim_rc = Rdma, Rc, []);
+suite!(sim_ud = Rdma, Ud, []);
+suite!(sim_xrc = Rdma, Xrc, []);
 suite!(
     #[ignore = "needs an RDMA device"]
     rdma_rc = Rdma,

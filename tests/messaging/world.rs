@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use verbline::sim::{self, Host, Quirk, Simulation};
 use verbline::{Builder, ConnectOptions, ConnectionId, Error, Event, QpKind, SendError};
 use verbline::{Stats, Transport, Worker};
 
@@ -15,6 +16,8 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 pub struct Fabric {
     pub transport: Transport,
     pub qp: QpKind,
+    /// If it is simulated, how its hosts differ from the usual.
+    pub quirks: Option<&'static [Quirk]>,
 }
 
 impl Fabric {
@@ -28,7 +31,11 @@ impl Fabric {
 
     /// Less of everything where the device may be emulated.
     pub fn scaled(self, on_software: usize, on_verbs: usize) -> usize {
-        if self.transport == Transport::Rdma { on_verbs } else { on_software }
+        if self.transport == Transport::Rdma && self.quirks.is_none() {
+            on_verbs
+        } else {
+            on_software
+        }
     }
 }
 
@@ -86,11 +93,24 @@ pub struct Member {
 pub struct World {
     pub fabric: Fabric,
     pub members: Vec<Member>,
+    pub simulation: Option<Simulation>,
+    /// In a simulation, each member's host.
+    pub hosts: Vec<Host>,
+    start: Instant,
 }
 
 impl World {
     pub fn new(fabric: Fabric) -> Self {
-        Self { fabric, members: Vec::new() }
+        Self::seeded(fabric, sim::seeds(0..1).next().unwrap())
+    }
+
+    pub fn seeded(fabric: Fabric, seed: u64) -> Self {
+        let simulation = fabric.quirks.map(|_| Simulation::new(seed));
+        Self { fabric, members: Vec::new(), simulation, hosts: Vec::new(), start: Instant::now() }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.simulation.as_ref().map_or_else(|| self.start.elapsed(), Simulation::elapsed)
     }
 
     /// A client and a server on default settings, connected.
@@ -112,9 +132,17 @@ impl World {
 
     pub fn add_node(&mut self, builder: Builder, workers: usize) -> Vec<usize> {
         let first = self.members.len();
+        let workers = match self.simulation.as_mut().zip(self.fabric.quirks) {
+            Some((simulation, quirks)) => {
+                let (host, workers) = simulation.add_node(builder, workers, quirks).unwrap();
+                self.hosts.extend(workers.iter().map(|_| host));
+                workers
+            }
+            None => builder.build_many(workers).unwrap(),
+        };
         let member =
             |worker| Member { worker: Some(worker), record: Record::default(), paused: false };
-        self.members.extend(builder.build_many(workers).unwrap().into_iter().map(member));
+        self.members.extend(workers.into_iter().map(member));
         (first..self.members.len()).collect()
     }
 
@@ -160,21 +188,24 @@ impl World {
     /// Polls every member once.
     pub fn step(&mut self) {
         let mut progress = false;
-        for Member { worker, record, paused } in &mut self.members {
+        for Member { worker, record, paused, .. } in &mut self.members {
             if let Some(worker) = worker.as_mut().filter(|_| !*paused) {
                 progress |= worker.poll(|_, event| record.note(event));
             }
         }
-        if !progress {
+        if let Some(simulation) = &mut self.simulation {
+            let polled = self.members.iter_mut().filter(|member| !member.paused);
+            simulation.advance(polled.filter_map(|member| member.worker.as_mut()));
+        } else if !progress {
             // The control threads need a core too.
             std::thread::yield_now();
         }
     }
 
     pub fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = self.elapsed() + PATIENCE;
         while !holds(self) {
-            assert!(Instant::now() < deadline, "never came to pass: {what}");
+            assert!(self.elapsed() < deadline, "never came to pass: {what}");
             self.step();
         }
     }

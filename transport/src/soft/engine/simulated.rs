@@ -45,11 +45,13 @@ impl<L: Links> Engine<L> {
         self.break_where(|qp| qp.status.context == context);
     }
 
-    /// The SRQ takes and fills no more buffers, and its QPs fail.
+    /// The SRQ's QPs fail, and XRC senders no longer find it.
     pub(crate) fn break_srq(&mut self, context: EventContext) {
         self.obey_commands();
         for slot in self.queues.srqs.slots_where(|srq| srq.context == context) {
-            self.queues.srqs.remove(slot);
+            if let Some(srq) = self.queues.srqs.get_mut(slot) {
+                srq.xrc = false;
+            }
             self.break_where(|qp| qp.srq == Some(slot));
         }
     }

@@ -97,7 +97,7 @@ impl Port {
         let mut books = self.books.lock();
         books.counters.calls += 1;
         if self.is_dead() {
-            Err(DeviceError::new(libc::EIO, action, format!("{} has failed", self.name)))
+            Err(DeviceError::new(libc::EIO, action, "the device failed"))
         } else if books.failing_call == Some(books.counters.calls) {
             Err(DeviceError::new(libc::EIO, action, "the simulation made this call fail"))
         } else {
