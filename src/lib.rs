@@ -48,3 +48,4 @@ pub use error::{Error, ErrorKind, SendError};
 pub use key::SharedKey;
 pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
 pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};
+pub use worker::{DatagramAddress, SendToError};

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use verbline_transport::device::{Address, AsyncEvent, EventContext, QpNumber, QueuePair};
-use verbline_transport::queue::{Destination, Qp, Srq};
+use verbline_transport::queue::{Ah, Destination, Qp, Srq};
 use verbline_transport::{Mailbox, Signal};
 
+use super::Lease;
+use super::datagram::Lookup;
 use crate::wire::control::{Farewell, WorkerIndex};
 use crate::wire::packet::Token;
 use crate::{ConnectOptions, Error, QpKind, Transport};
@@ -92,6 +94,10 @@ pub(crate) enum Request {
     Detached { serial: Serial },
     /// A shared QP has failed, and must not be given to new connections.
     QpFailed { qp: Serial },
+    /// Raw datagrams wait for an address handle.
+    Resolve(Lookup),
+    /// Raw datagrams no longer use the UD QP.
+    Release(Lease),
     /// Destroying a QP can take milliseconds, so workers hand their last reference over.
     Dispose(Box<dyn Send>),
 }
@@ -113,6 +119,12 @@ pub(crate) enum Mail {
     Sweep {
         port: PortIndex,
         qp: Arc<dyn QueuePair>,
+    },
+    /// The answer to [`Request::Resolve`]: no handle if the port cannot be reached.
+    Resolved {
+        port: PortIndex,
+        remote: Address,
+        handle: Option<Arc<Ah>>,
     },
     Device {
         port: PortIndex,

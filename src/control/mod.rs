@@ -5,6 +5,7 @@
 //! thread of its own or inline by a simulation.
 
 mod connections;
+pub(crate) mod datagram;
 mod listeners;
 pub(crate) mod mail;
 pub(crate) mod network;
@@ -29,6 +30,7 @@ pub(crate) use self::listeners::too_many_connections;
 use self::mail::{Inbox, Mail, Owner, PortIndex, Request, Serial, Serials};
 use self::network::{Network, SocketId};
 use self::ports::Ports;
+pub(crate) use self::queues::Lease;
 use self::queues::{SharedQp, Sharers, Stock};
 use self::session::Session;
 use self::sessions::Route;
@@ -96,6 +98,7 @@ pub(crate) struct Control {
     connections: BTreeMap<Serial, Connection>,
     runnable: BTreeSet<Serial>,
     shared_qps: BTreeMap<Sharers, SharedQp>,
+    lookups: VecDeque<datagram::Lookup>,
     workers: Vec<WorkerLink>,
     /// Queues of dropped workers that XRC senders may still write to.
     orphans: Vec<Queue>,
@@ -127,6 +130,7 @@ impl Control {
             connections: BTreeMap::new(),
             runnable: BTreeSet::new(),
             shared_qps: BTreeMap::new(),
+            lookups: VecDeque::new(),
             workers: Vec::new(),
             orphans: Vec::new(),
             ports,
@@ -183,8 +187,9 @@ impl Control {
             self.check_timers();
         }
         self.write_sessions();
+        self.answer_one_lookup();
         let busy = !(self.ready.is_empty() && self.runnable.is_empty() && self.requests.is_empty());
-        if busy { Some(self.now) } else { self.next_check }
+        if busy || !self.lookups.is_empty() { Some(self.now) } else { self.next_check }
     }
 
     fn obey_workers(&mut self, limit: usize) {
@@ -199,6 +204,8 @@ impl Control {
                 Request::Disconnect { serial, farewell } => self.disconnect(serial, farewell),
                 Request::Detached { serial } => self.remove_connection(serial),
                 Request::QpFailed { qp } => self.on_qp_failed(qp),
+                Request::Resolve(lookup) => self.lookups.push_back(lookup),
+                Request::Release(lease) => self.release(lease),
                 Request::Dispose(garbage) => drop(garbage),
             }
         }

@@ -58,7 +58,7 @@ pub(super) struct SharedQp {
 }
 
 /// A connection's hold on its QP and SRQ.
-pub(super) struct Lease {
+pub(crate) struct Lease {
     pub qp_serial: Serial,
     pub qp: Arc<Qp>,
     pub srq: Arc<Srq>,

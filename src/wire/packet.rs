@@ -23,6 +23,8 @@ pub(crate) struct Token(u64);
 
 impl Token {
     pub const BITS: u32 = 48;
+    /// Marks a raw datagram, since no connection has it.
+    pub const RAW: Self = Self(0);
     const SLOT_BITS: u32 = 20;
     const SALTS: u64 = (1 << (Self::BITS - Self::SLOT_BITS)) - 1;
 

@@ -47,6 +47,7 @@ impl Worker {
                 Mail::Sweep { port, qp } => {
                     self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), qp));
                 }
+                Mail::Resolved { port, remote, handle } => self.on_resolved(port, remote, handle),
                 Mail::Device { port, event } => self.on_device_event(port, event),
             }
         }
@@ -169,6 +170,7 @@ impl Worker {
         let device = &self.outlets.ports[port.0].name;
         let error = Error::new(ErrorKind::Transport, format!("the QP on {device} failed: {cause}"));
         users.into_iter().for_each(|token| self.fail_unexplained(token, error.clone()));
+        self.lose_datagrams(serial, &error);
         self.drain_qp(serial);
     }
 

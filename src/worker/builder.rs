@@ -59,7 +59,8 @@ impl Builder {
     }
 
     /// Allows listening off loopback without a key, so that anyone who can reach the address can
-    /// connect. A key, if one is set, is still required.
+    /// connect. A key, if one is set, is still required. Without a key it also allows
+    /// [raw datagrams](Worker::bind_datagrams) on RDMA.
     pub fn no_auth(mut self) -> Self {
         self.settings.no_auth = true;
         self

@@ -4,6 +4,7 @@ use std::fmt;
 
 use verbline_transport::device::EventKind;
 
+use super::DatagramAddress;
 use crate::Error;
 use crate::wire::packet::Token;
 
@@ -50,6 +51,25 @@ pub enum Event<'a> {
         error: Option<&'a Error>,
         /// How many of the last messages accepted here may not have reached the peer.
         unconfirmed: u64,
+    },
+    /// A raw datagram arrived, after [`bind_datagrams`](crate::Worker::bind_datagrams).
+    #[non_exhaustive]
+    Datagram {
+        /// The sender, which a reply can be sent to. Nothing proves that it is genuine.
+        from: DatagramAddress,
+        /// The group that it was sent to, or `None` if it was sent to this worker alone.
+        group: Option<DatagramAddress>,
+        /// Lent until the callback returns.
+        payload: &'a [u8],
+    },
+    /// The QP under raw datagrams failed, and their groups have been left. Binding again gives a
+    /// new address.
+    #[non_exhaustive]
+    Unbound {
+        /// The address that no longer holds.
+        address: DatagramAddress,
+        /// Why.
+        error: &'a Error,
     },
     /// A device reported something. Connections that it breaks are closed with their own events.
     Device(DeviceEvent<'a>),

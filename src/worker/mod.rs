@@ -5,6 +5,10 @@ mod attach;
 mod builder;
 mod close;
 mod connection;
+mod datagram;
+mod datagram_address;
+mod datagram_routes;
+mod datagram_send;
 mod event;
 mod link;
 pub(crate) mod node;
@@ -32,6 +36,9 @@ use self::agenda::Agenda;
 use self::attach::HeldQp;
 pub use self::builder::Builder;
 use self::connection::{Connection, Connections};
+use self::datagram::Datagrams;
+pub use self::datagram_address::DatagramAddress;
+pub use self::datagram_send::SendToError;
 pub use self::event::{ConnectionId, DeviceEvent, Event};
 use self::node::Node;
 use self::port::Port;
@@ -83,6 +90,7 @@ pub struct Worker {
     /// Failed XRC receive QPs, each held until the CQ has been emptied.
     sweeps: Vec<(PortIndex, Sweep, Arc<dyn QueuePair>)>,
     device_events: VecDeque<(PortIndex, EventKind)>,
+    datagrams: Datagrams,
     stray_packets: u64,
     past_retransmissions: u64,
 
@@ -136,6 +144,7 @@ impl Worker {
             qps: BTreeMap::new(),
             sweeps: Vec::new(),
             device_events: VecDeque::new(),
+            datagrams: Datagrams::default(),
             stray_packets: 0,
             past_retransmissions: 0,
             index,
@@ -255,8 +264,10 @@ impl Drop for Worker {
             let queues =
                 (ports, std::mem::take(&mut self.connections), std::mem::take(&mut self.qps));
             let shared = (std::mem::take(&mut self.sweeps), self.inbox.clone(), self.node.clone());
+            std::mem::forget(std::mem::take(&mut self.datagrams));
             return std::mem::forget((queues, shared));
         }
+        self.release_datagrams();
         for link in self.connections.iter_mut().filter_map(|connection| connection.link.as_mut()) {
             link.discard_open_packet(&mut ports[link.port.0].queue);
         }

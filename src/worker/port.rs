@@ -13,6 +13,8 @@ use crate::{Error, QpKind};
 const LEAST_GROWTH: u32 = 2 * Plan::RECEIVE_SLACK;
 /// The most buffers that one SRQ adds for windows beyond their floors.
 const MOST_HEADROOM: u32 = 1024;
+/// The most buffers that the UD SRQ adds for raw datagrams.
+const MOST_FOR_DATAGRAMS: u32 = 256;
 
 pub(super) struct Port {
     pub queue: Queue,
@@ -27,6 +29,8 @@ pub(super) struct Port {
 struct Growth {
     srq: SrqId,
     buffers: u32,
+    /// It has further buffers, for raw datagrams, that no credit stands for.
+    serves_datagrams: bool,
     /// The last attempt failed, so only a new connection is worth another.
     stopped: bool,
 }
@@ -44,6 +48,7 @@ impl Port {
         self.srqs[kind as usize].get_or_insert_with(|| Growth {
             srq: self.queue.add_srq(Arc::clone(srq)),
             buffers: 0,
+            serves_datagrams: false,
             stopped: false,
         });
         while !self.pools[kind as usize].has_room_for_connection() {
@@ -52,6 +57,19 @@ impl Port {
                     kind != QpKind::Xrc && self.pools[kind as usize].capacity() > 0;
                 return if can_overcommit { Ok(()) } else { Err(Error::device(error)) };
             }
+        }
+        Ok(())
+    }
+
+    /// Posts buffers for raw datagrams, which spend no credits.
+    pub fn make_room_for_datagrams(&mut self, srq: &Arc<Srq>) -> Result<(), Error> {
+        self.make_room(QpKind::Ud, srq)?;
+        let count = MOST_FOR_DATAGRAMS.min(self.queue.plan().srq_depth / 4);
+        if let Some(growth) = &mut self.srqs[QpKind::Ud as usize]
+            && !growth.serves_datagrams
+        {
+            self.queue.grow(growth.srq, count).map_err(Error::device)?;
+            growth.serves_datagrams = true;
         }
         Ok(())
     }

@@ -240,7 +240,10 @@ impl Worker {
                         self.on_qp_failed(serial, &cause);
                     }
                 }
-                queue::Event::Drained(qp) => self.on_drained(port, qp),
+                queue::Event::Drained(qp) => {
+                    self.on_drained(port, qp);
+                    self.report_lost_datagrams(handler);
+                }
                 queue::Event::BrokeDown(cause) => self.on_broke_down(port, &cause),
             }
             if made_room && !self.agenda.blocked.is_empty() {

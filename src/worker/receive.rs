@@ -27,8 +27,7 @@ impl Worker {
         handler: &mut impl Handler,
     ) {
         let Some((PacketHeader { token, flow }, rest)) = self.authenticate(port, &received) else {
-            self.stray_packets += 1;
-            return self.outlets.ports[port.0].queue.release(received);
+            return self.on_unconnected(port, received, handler);
         };
         let outcome =
             catch_unwind(AssertUnwindSafe(|| match received.kind() == QpKind::Ud.of_queue() {

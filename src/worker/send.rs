@@ -171,6 +171,8 @@ impl Worker {
             if let Some(connection) = self.connections.get_mut(token) {
                 connection.listed.blocked = false;
                 self.agenda.mark_due(connection);
+            } else if token == Token::RAW {
+                self.agenda.due.push_back(token);
             }
         }
     }
@@ -186,7 +188,10 @@ impl Worker {
 
     /// Sends all that a connection has to send and can.
     fn serve(&mut self, token: Token) -> Result<(), Error> {
-        let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
+        let Some(connection) = self.connections.get_mut(token) else {
+            self.send_waiting_datagrams();
+            return Ok(());
+        };
         connection.listed.due = false;
         // The accepting side is silent until it has heard that the other is ready to receive.
         let may_speak = match connection.phase {
