@@ -286,7 +286,7 @@ mod tests {
                 match action {
                     0 => world.connections[connection][side].credits.rest(&mut world.pools[side]),
                     1..10 => world.send(connection, side, action == 1),
-                    _ => drop(world.poll(connection, side)),
+                    _ => _ = world.poll(connection, side),
                 }
                 let promised: u32 = world.connections.iter().map(|c| c[side].credits.promised()).sum();
                 let arriving: usize = world.connections.iter().map(|c| c[side].arriving.len()).sum();
