@@ -76,7 +76,7 @@ impl Error {
 }
 
 /// Why a message was not accepted. None of it was sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SendError {
     /// Too much is waiting for the peer. Poll, and try again at

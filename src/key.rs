@@ -12,6 +12,8 @@ const MIN_LEN: usize = 16;
 const MAX_LEN: usize = 4096;
 
 /// A secret that both ends of a connection must hold. It authenticates; it does not encrypt.
+///
+/// Make it random. Anyone who can reach a listener can test guesses at its key offline.
 #[derive(Clone)]
 pub struct SharedKey(Arc<[u8]>);
 

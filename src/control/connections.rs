@@ -7,10 +7,13 @@ use super::mail::{Mail, PortIndex, Serial};
 use super::network::SocketId;
 use super::queues::{Lease, Place};
 use crate::wire::control::{
-    ConnectionNumber, End, Farewell, Message, Queues, Request, Text, WorkerIndex,
+    ConnectionNumber, End, Farewell, Message, Queues, Request, WorkerIndex,
 };
+use crate::wire::control::ListenerKey;
 use crate::wire::packet::Token;
 use crate::{ConnectOptions, Error, ErrorKind, QpKind, Transport};
+
+pub(crate) const WORKER_DROPPED: &str = "its worker was dropped";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -37,9 +40,14 @@ pub(super) struct Connection {
     pub session: SocketId,
     /// Set once the peer knows of it.
     pub number: Option<ConnectionNumber>,
+    /// On the connecting side, once the session is established.
+    pub listener: Option<ListenerKey>,
     pub port: PortIndex,
     pub skipped: Vec<(Transport, String)>,
     pub lease: Option<Lease>,
+    /// Whether each side has seen the other's close.
+    saw_close: bool,
+    peer_saw_close: bool,
     /// For the set-up.
     deadline: Instant,
 }
@@ -72,7 +80,7 @@ impl Control {
         let Place { worker, port } = match place {
             Ok(place) => place,
             Err(why) => {
-                let farewell = Farewell::Failed(Text::new(why));
+                let farewell = Farewell::new(why, 0);
                 self.tell(id, &Message::Disconnect { number, farewell });
                 return Ok(());
             }
@@ -110,9 +118,12 @@ impl Control {
             worker,
             session,
             number: None,
+            listener: None,
             port: PortIndex(0),
             skipped: Vec::new(),
             lease: None,
+            saw_close: false,
+            peer_saw_close: false,
             deadline: self.now + self.settings.connect_timeout,
         })
     }
@@ -177,8 +188,8 @@ impl Control {
     }
 
     pub(super) fn fail_connection(&mut self, serial: Serial, error: &Error) {
-        self.say_farewell(serial, Farewell::Failed(Text::new(error)));
-        self.end_connection(serial, Some(error.clone()));
+        self.say_farewell(serial, Farewell::new(error, 0));
+        self.end_connection(serial, Mail::Disconnected { serial, error: error.clone(), delivered: None });
     }
 
     pub(super) fn on_disconnect(
@@ -189,20 +200,41 @@ impl Control {
     ) {
         let Some(serial) = self.serial_of(session, number) else { return };
         let Some(connection) = self.connections.get(&serial) else { return };
-        let error = match (farewell, &connection.role, connection.stage) {
-            (Farewell::Clean, ..) => None,
-            (Farewell::Failed(why), Role::Connecting { address, .. }, Stage::AwaitingAccept) => {
+        let Farewell { reason, delivered } = farewell;
+        let error = match (&connection.role, connection.stage) {
+            (Role::Connecting { address, .. }, Stage::AwaitingAccept) => {
                 // Another process may have the address by now.
                 self.routes.remove(address);
-                Some(Error::new(ErrorKind::Refused, format!("the peer refused: {why}")))
+                Error::new(ErrorKind::Refused, format!("the peer refused: {reason}"))
             }
-            (Farewell::Failed(why), ..) => Some(Error::new(
-                ErrorKind::Aborted,
-                format!("the peer ended the connection: {why}"),
-            )),
+            _ => Error::new(ErrorKind::Aborted, format!("the peer ended the connection: {reason}")),
         };
         self.forget_number(serial);
-        self.end_connection(serial, error);
+        self.end_connection(serial, Mail::Disconnected { serial, error, delivered: Some(delivered) });
+    }
+
+    pub(super) fn saw_close(&mut self, serial: Serial) {
+        let Some(connection) = self.connections.get_mut(&serial) else { return };
+        connection.saw_close = true;
+        if let (session, Some(number)) = (connection.session, connection.number) {
+            self.tell(session, &Message::SawClose { number });
+        }
+        self.end_if_closed(serial);
+    }
+
+    pub(super) fn on_saw_close(&mut self, session: SocketId, number: ConnectionNumber) {
+        let Some(serial) = self.serial_of(session, number) else { return };
+        self.connections.entry(serial).and_modify(|connection| connection.peer_saw_close = true);
+        self.end_if_closed(serial);
+    }
+
+    fn end_if_closed(&mut self, serial: Serial) {
+        if self.connections.get(&serial).is_some_and(|each| each.saw_close && each.peer_saw_close) {
+            // The program may exit the moment it hears, and the peer must not take that for a crash.
+            self.write_sessions();
+            self.forget_number(serial);
+            self.end_connection(serial, Mail::Closed { serial });
+        }
     }
 
     fn forget_number(&mut self, serial: Serial) -> Option<(SocketId, ConnectionNumber)> {
@@ -229,14 +261,14 @@ impl Control {
         }
     }
 
-    fn end_connection(&mut self, serial: Serial, error: Option<Error>) {
+    fn end_connection(&mut self, serial: Serial, news: Mail) {
         let Some(connection) = self.connections.get_mut(&serial) else { return };
         match (std::mem::replace(&mut connection.stage, Stage::Ended), &connection.role) {
             (Stage::Ended, _) => {}
             (Stage::AwaitingQp, Role::Accepting(_)) => self.remove_connection(serial),
             _ => {
                 let worker = connection.worker;
-                self.mail(worker, Mail::Disconnected { serial, error });
+                self.mail(worker, news);
             }
         }
     }
@@ -252,7 +284,7 @@ impl Control {
 
     pub(super) fn abandon_connections_of(&mut self, worker: WorkerIndex) {
         for serial in self.select(|each| each.worker == worker) {
-            self.say_farewell(serial, Farewell::Failed(Text::new("its worker was dropped")));
+            self.say_farewell(serial, Farewell::new(WORKER_DROPPED, 0));
             self.remove_connection(serial);
         }
     }

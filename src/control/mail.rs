@@ -88,7 +88,9 @@ pub(crate) enum Request {
     },
     /// The worker has taken a connection that a peer asked for.
     Attached { serial: Serial, token: Token },
-    /// The connection is ending: tell the peer.
+    /// The peer's close has arrived, after all its messages.
+    SawClose { serial: Serial },
+    /// The connection has failed: tell the peer.
     Disconnect { serial: Serial, farewell: Farewell },
     /// The worker has forgotten the connection.
     Detached { serial: Serial },
@@ -105,11 +107,10 @@ pub(crate) enum Request {
 /// To a worker.
 pub(crate) enum Mail {
     Attach(Box<Attachment>),
-    /// The peer or the control plane has ended a connection; cleanly if there is no error.
-    Disconnected {
-        serial: Serial,
-        error: Option<Error>,
-    },
+    /// Both sides have seen the other's close.
+    Closed { serial: Serial },
+    /// The peer or the control plane has ended a connection. A peer says how much it delivered.
+    Disconnected { serial: Serial, error: Error, delivered: Option<u64> },
     /// Drain this shared QP: it has no users left, or no peer.
     Retire {
         qp: Serial,
@@ -167,7 +168,8 @@ pub struct ConnectionInfo {
     pub transport: Transport,
     /// The kind of QP under it.
     pub qp: QpKind,
-    /// The peer node's end of the TCP session that set it up.
+    /// The peer node's end of the TCP session that set it up. Two nodes share one session, so
+    /// this is a port that can be dialled only if it was this node that dialled first.
     pub peer: SocketAddr,
     /// The [index](crate::Worker::index) of the worker at the other end.
     pub peer_worker: usize,

@@ -18,13 +18,14 @@ pub(crate) mod tcp;
 pub(crate) mod thread;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use verbline_transport::device::{AsyncEvent, EventKind};
+use verbline_transport::device::{AsyncEvent, EventKind, QueuePair};
 use verbline_transport::queue::{Event, Queue, Supplier};
 
 use self::connections::Connection;
+pub(crate) use self::connections::WORKER_DROPPED;
 use self::listeners::Listener;
 pub(crate) use self::listeners::too_many_connections;
 use self::mail::{Inbox, Mail, Owner, PortIndex, Request, Serial, Serials};
@@ -99,6 +100,7 @@ pub(crate) struct Control {
     runnable: BTreeSet<Serial>,
     shared_qps: BTreeMap<Sharers, SharedQp>,
     lookups: VecDeque<datagram::Lookup>,
+    retired_xrc_receivers: Vec<Weak<dyn QueuePair>>,
     workers: Vec<WorkerLink>,
     /// Queues of dropped workers that XRC senders may still write to.
     orphans: Vec<Queue>,
@@ -131,6 +133,7 @@ impl Control {
             runnable: BTreeSet::new(),
             shared_qps: BTreeMap::new(),
             lookups: VecDeque::new(),
+            retired_xrc_receivers: Vec::new(),
             workers: Vec::new(),
             orphans: Vec::new(),
             ports,
@@ -201,6 +204,7 @@ impl Control {
                     self.connect(serial, worker, token, address, &options);
                 }
                 Request::Attached { serial, token } => self.on_attached(serial, token),
+                Request::SawClose { serial } => self.saw_close(serial),
                 Request::Disconnect { serial, farewell } => self.disconnect(serial, farewell),
                 Request::Detached { serial } => self.remove_connection(serial),
                 Request::QpFailed { qp } => self.on_qp_failed(qp),
@@ -242,6 +246,7 @@ impl Control {
         for (index, link) in self.workers.iter().enumerate() {
             let concerned = match owner {
                 Some(owner) => usize::from(owner.0) == index,
+                None if event.kind == EventKind::DeviceFatal => true,
                 None => link.inbox.mailbox.waiting() < MAX_MAIL_FOR_NEWS,
             };
             if concerned {
@@ -258,7 +263,8 @@ impl Control {
         for queue in &mut self.orphans {
             discard_arrivals(queue);
         }
-        if !self.orphans.is_empty() {
+        let reachable = || self.sessions.values().any(|session| !session.xrc_receivers.is_empty());
+        if !self.orphans.is_empty() && reachable() {
             self.check_within(ORPHAN_POLL_INTERVAL);
         }
     }

@@ -18,6 +18,9 @@ use crate::{Error, ErrorKind, QpKind, Transport};
 /// One for each of a peer's workers on each transport, twice over for those being replaced.
 const MAX_XRC_RECEIVERS: usize = 2 * Settings::MAX_WORKERS * Transport::ALL.len();
 
+/// Each lives on until every worker has been polled, and has mail waiting for those that are not.
+const MAX_RETIRED_XRC_RECEIVERS: usize = 4096;
+
 /// One worker's queue on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {
@@ -208,6 +211,11 @@ impl Control {
         sender: &QpEnd,
     ) -> Result<QpEnd, Error> {
         let (port, local) = self.port_named(session, transport)?;
+        self.retired_xrc_receivers.retain(|qp| qp.strong_count() > 0);
+        if self.retired_xrc_receivers.len() >= MAX_RETIRED_XRC_RECEIVERS {
+            let message = "too many closed XRC QPs wait for one of its workers to be polled";
+            return Err(Error::new(ErrorKind::Exhausted, message));
+        }
         let receivers = self.sessions.get_mut(&session).map(|session| &mut session.xrc_receivers);
         let receivers = receivers
             .filter(|receivers| {
@@ -258,5 +266,6 @@ impl Control {
         for link in self.workers.iter().filter(|link| link.stocks[port.0].has_srq(QpKind::Xrc)) {
             link.post(Mail::Sweep { port, qp: Arc::clone(&qp) });
         }
+        self.retired_xrc_receivers.push(Arc::downgrade(&qp));
     }
 }

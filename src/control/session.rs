@@ -25,7 +25,8 @@ pub(super) enum Stage {
     /// With the address that was dialled, on the listener.
     Shaking(Handshake, Option<ListenerKey>),
     /// Proven on the dialler, which has yet to decide whether another session makes it needless.
-    Proven(Box<Acquaintance>),
+    /// It waits for that other until the given time at most.
+    Proven(Box<Acquaintance>, Instant),
     Established(Greeting),
 }
 

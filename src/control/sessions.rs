@@ -1,5 +1,7 @@
 //! The life of sessions: dialling, the handshake, one per peer node, heartbeats and loss.
 
+use std::time::Duration;
+
 use super::Control;
 use super::network::{Ends, SocketId};
 use super::session::{Session, Stage};
@@ -14,6 +16,9 @@ const MAX_HANDSHAKES: usize = 512;
 const MAX_SESSIONS: usize = 16_384;
 /// So that one talkative peer cannot hold up the others' heartbeats.
 const MESSAGES_PER_STEP: usize = 32;
+
+/// Anyone can claim to be the peer and never prove it, and a second session does no harm.
+const LONGEST_YIELD: Duration = Duration::from_secs(1);
 
 /// Where an address that this node has dialled leads.
 #[derive(Clone, Copy)]
@@ -92,7 +97,7 @@ impl Control {
                 }
             }
             // The listener says no more until it hears from us; its leaving shows at the deadline.
-            Stage::Proven(_) => return Ok(false),
+            Stage::Proven(..) => return Ok(false),
             Stage::Established(_) => {
                 if let Some((message, _)) = session.channel.receive()? {
                     session.deadline = self.now + self.settings.peer_timeout;
@@ -108,6 +113,7 @@ impl Control {
             Message::Heartbeat => {}
             Message::Connect(request) => self.on_connect(id, request)?,
             Message::Accept { number, end } => self.on_accept(id, number, end),
+            Message::SawClose { number } => self.on_saw_close(id, number),
             Message::Disconnect { number, farewell } => self.on_disconnect(id, number, farewell),
             Message::OpenXrc { pair, transport, sender } => {
                 self.on_open_xrc(id, pair, transport, &sender)
@@ -161,7 +167,7 @@ impl Control {
         if side == Side::Listener {
             self.establish(id, acquaintance.peer);
         } else {
-            session.stage = Stage::Proven(Box::new(acquaintance));
+            session.stage = Stage::Proven(Box::new(acquaintance), self.now + LONGEST_YIELD);
             self.undecided.insert(id);
         }
         self.decide_sessions_with(node);
@@ -190,15 +196,19 @@ impl Control {
     /// the lower node id stays.
     fn decide_sessions_with(&mut self, node: NodeId) {
         for id in self.undecided.clone() {
-            let Some(Session { stage: Stage::Proven(known), .. }) = self.sessions.get(&id) else {
+            let Some(Session { stage: Stage::Proven(known, until), .. }) = self.sessions.get(&id) else {
                 continue;
             };
             let Acquaintance { peer, welcome } = (**known).clone();
-            let yields = node != self.node && (welcome.acquainted || self.node > node);
+            let patience = until.saturating_duration_since(self.now);
+            let yields = node != self.node && !patience.is_zero() && (welcome.acquainted || self.node > node);
             let kept = match self.by_node.get(&node) {
                 _ if peer.node != node => continue,
                 Some(&existing) => existing,
-                None if yields && self.is_being_dialled_by(node) => continue,
+                None if yields && self.is_being_dialled_by(node) => {
+ self.check_within(patience);
+ continue;
+}
                 None => id,
             };
             self.undecided.remove(&id);
@@ -224,6 +234,10 @@ impl Control {
 
     /// Sends due heartbeats and ends silent sessions.
     pub(super) fn check_sessions(&mut self) {
+        let undecided = self.undecided.iter().filter_map(|id| self.sessions.get(id));
+        for node in undecided.filter_map(claimed_node).collect::<Vec<_>>() {
+            self.decide_sessions_with(node);
+        }
         for id in self.sessions.keys().copied().collect::<Vec<_>>() {
             if self.sessions.get(&id).is_some_and(|session| session.deadline <= self.now) {
                 // If it was this process that stood still, the peer's heartbeats are waiting.
@@ -285,6 +299,7 @@ impl Control {
 fn claimed_node(session: &Session) -> Option<NodeId> {
     match &session.stage {
         Stage::Shaking(handshake, _) => handshake.claimed_peer().map(|peer| peer.node),
+        Stage::Proven(known, _) => Some(known.peer.node),
         _ => None,
     }
 }

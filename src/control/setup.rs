@@ -65,7 +65,7 @@ impl Control {
         };
         session.choices.insert(connection.kind, choice.clone());
         (connection.port, connection.skipped) = (choice.port, choice.skipped);
-        connection.stage = Stage::AwaitingQp;
+        (connection.listener, connection.stage) = (route.listener, Stage::AwaitingQp);
         Ok(())
     }
 
@@ -96,16 +96,15 @@ impl Control {
 
     /// Puts a connection whose QP is ready to whoever has to agree to it next.
     fn propose(&mut self, serial: Serial, connection: &mut Connection) -> Result<(), Error> {
-        let (address, token, worker) = match &connection.role {
-            Role::Connecting { address, token, worker } => (address, *token, *worker),
+        let (token, worker) = match &connection.role {
+            Role::Connecting { token, worker, .. } => (*token, *worker),
             &Role::Accepting(peer) => {
                 self.attach(serial, connection, &peer)?;
                 connection.stage = Stage::Attaching;
                 return Ok(());
             }
         };
-        let route = self.routes.get(address).filter(|route| route.session == connection.session);
-        let listener = route.and_then(|route| route.listener).ok_or_else(session_ended)?;
+        let listener = connection.listener.ok_or_else(session_ended)?;
         let end = self.own_end(connection, token)?;
         let session = self.sessions.get_mut(&connection.session).ok_or_else(session_ended)?;
         let number = ConnectionNumber(2 * serial.0 + session.channel.side() as u64);

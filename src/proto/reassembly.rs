@@ -2,6 +2,9 @@
 
 use std::collections::VecDeque;
 
+/// A message up to this long never waits for the budget, and its connection may keep that much.
+const MODEST_LEN: usize = 1 << 20;
+
 /// One connection's message in the making.
 #[derive(Debug, Default)]
 pub(crate) struct Reassembly {
@@ -16,8 +19,17 @@ impl Reassembly {
         self.total_len
     }
 
-    /// Memory is taken as the bytes arrive, never on the strength of `total_len`.
-    pub fn begin(&mut self, total_len: usize) {
+    /// How much of it has come.
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Memory is taken as the bytes arrive, never on the strength of `total_len`. `spare` is the
+    /// one long allocation that a worker keeps for all its connections.
+    pub fn begin(&mut self, total_len: usize, spare: &mut Vec<u8>) {
+        if total_len > MODEST_LEN && (1..=2 * total_len).contains(&spare.capacity()) {
+            self.bytes = std::mem::take(spare);
+        }
         self.bytes.clear();
         self.total_len = Some(total_len);
     }
@@ -41,8 +53,9 @@ impl Reassembly {
         Ok(Some(std::mem::take(&mut self.bytes)))
     }
 
-    pub fn reuse(&mut self, allocation: Vec<u8>) {
-        self.bytes = allocation;
+    pub fn reuse(&mut self, allocation: Vec<u8>, spare: &mut Vec<u8>) {
+        let keeper = if allocation.capacity() > MODEST_LEN { spare } else { &mut self.bytes };
+        *keeper = allocation;
     }
 
     /// Frees the allocation unless a message is in the making.
@@ -69,6 +82,9 @@ impl<Id: Copy + Eq> ReassemblyBudget<Id> {
 
     /// Returns whether the message may go on at once.
     pub fn claim(&mut self, id: Id, len: usize) -> bool {
+        if len <= MODEST_LEN {
+            return true;
+        }
         let admitted = self.waiting.is_empty() && len <= self.free;
         if admitted {
             self.free -= len;
@@ -82,6 +98,7 @@ impl<Id: Copy + Eq> ReassemblyBudget<Id> {
     pub fn release(&mut self, id: Id, len: usize) {
         match self.waiting.iter().position(|&(waiting, _)| waiting == id) {
             Some(place) => drop(self.waiting.remove(place)),
+            None if len <= MODEST_LEN => {}
             None => self.free += len,
         }
     }
@@ -102,26 +119,36 @@ mod tests {
     fn a_claimed_length_allocates_nothing_and_cannot_be_overrun() {
         let mut message = Reassembly::default();
         assert!(message.add(b"x").is_err());
-        message.begin(1 << 30);
+        message.begin(1 << 30, &mut Vec::new());
         assert_eq!(message.add(b"abc"), Ok(None));
         assert!(message.bytes.capacity() < 64);
-        message.begin(4);
+        message.begin(4, &mut Vec::new());
         assert_eq!(message.add(b"abc"), Ok(None));
         assert!(message.add(b"de").is_err());
         assert_eq!(message.add(b"d"), Ok(Some(b"abcd".to_vec())));
     }
 
     #[test]
-    fn claims_beyond_the_budget_wait_their_turn() {
-        let mut budget = ReassemblyBudget::new(10);
-        assert_eq!(
-            [budget.claim('a', 8), budget.claim('b', 8), budget.claim('c', 1)],
-            [true, false, false]
-        );
-        assert!(!budget.claim('d', 2));
-        budget.release('c', 1);
+    fn a_connection_does_not_keep_the_memory_of_a_long_message() {
+        let (mut message, mut spare) = (Reassembly::default(), Vec::new());
+        message.reuse(vec![0; 8 * MODEST_LEN], &mut spare);
+        message.begin(2 * MODEST_LEN, &mut spare);
+        assert_eq!((message.bytes.capacity(), spare.capacity()), (0, 8 * MODEST_LEN));
+        message.begin(8 * MODEST_LEN, &mut spare);
+        assert_eq!((message.bytes.capacity(), spare.capacity()), (8 * MODEST_LEN, 0));
+    }
+
+    #[test]
+    fn long_claims_beyond_the_budget_wait_their_turn_and_modest_ones_pass() {
+        const UNIT: usize = 2 * MODEST_LEN;
+        let mut budget = ReassemblyBudget::new(10 * UNIT);
+        let claims = [('a', 8), ('b', 8), ('c', 1), ('d', 2)];
+        assert_eq!(claims.map(|(id, len)| budget.claim(id, len * UNIT)), [true, false, false, false]);
+        assert!(budget.claim('e', MODEST_LEN));
+        budget.release('e', MODEST_LEN);
+        budget.release('c', UNIT);
         assert_eq!(budget.admit_next(), None);
-        budget.release('a', 8);
+        budget.release('a', 8 * UNIT);
         assert_eq!([(); 3].map(|()| budget.admit_next()), [Some('b'), Some('d'), None]);
     }
 }

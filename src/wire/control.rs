@@ -124,11 +124,10 @@ pub(crate) enum Message {
         number: ConnectionNumber,
         end: End,
     },
+    /// The sender's program has been given all that the receiver sent, up to its close.
+    SawClose { number: ConnectionNumber },
     /// Ends a connection, or refuses one.
-    Disconnect {
-        number: ConnectionNumber,
-        farewell: Farewell,
-    },
+    Disconnect { number: ConnectionNumber, farewell: Farewell },
     /// Asks for an XRC receive QP connected to this send QP.
     OpenXrc {
         pair: XrcPair,
@@ -173,10 +172,16 @@ pub(crate) enum Queues {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Farewell {
-    /// The sender has all that the receiver sent, its close included.
-    Clean,
-    Failed(Text),
+pub(crate) struct Farewell {
+    pub reason: Text,
+    /// How many of the receiver's messages the sender's program was given, at least.
+    pub delivered: u64,
+}
+
+impl Farewell {
+    pub fn new(reason: impl ToString, delivered: u64) -> Self {
+        Self { reason: Text::new(reason), delivered }
+    }
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use super::{DeviceEvent, Event, Handler, Worker};
 use crate::control::mail::{Attachment, Mail, Owner, PortIndex, Request, Serial};
 use crate::control::too_many_connections;
 use crate::proto::credit::Credits;
-use crate::wire::control::{Farewell, Text};
+use crate::wire::control::Farewell;
 use crate::wire::packet::Token;
 use crate::{Error, ErrorKind, QpKind};
 
@@ -35,10 +35,9 @@ impl Worker {
         for mail in self.inbox.mailbox.take() {
             match mail {
                 Mail::Attach(attachment) => self.on_attach(attachment),
-                Mail::Disconnected { serial, error } => {
-                    if let Some(&token) = self.tokens.get(&serial) {
-                        self.end(token, error.map_or(Cause::Closed, Cause::Failed));
-                    }
+                Mail::Closed { serial } => self.on_peer_verdict(serial, Cause::Closed, None),
+                Mail::Disconnected { serial, error, delivered } => {
+                    self.on_peer_verdict(serial, Cause::Failed(error), delivered);
                 }
                 Mail::Retire { qp, handle } => {
                     self.request(Request::Dispose(Box::new(handle)));
@@ -79,7 +78,7 @@ impl Worker {
         if let Err(error) = &added {
             self.request(Request::Disconnect {
                 serial,
-                farewell: Farewell::Failed(Text::new(error)),
+                farewell: Farewell::new(error, 0),
             });
             self.request(Request::Detached { serial });
         }

@@ -1,17 +1,16 @@
 //! How connections end.
 //!
 //! A clean close is a frame behind the last message, which the peer answers with its own. Each
-//! side ends once it has the other's and its own is confirmed, or once the peer says so over the
-//! session. Whatever the cause, what the device had already received is still delivered, and
-//! every send is retired, before the one `Closed` event.
+//! side reports the other's over the session, and ends once both reports are in: a device's
+//! acknowledgement does not prove that a program got anything. Whatever the cause, what the device
+//! had already received is still delivered, and every send is retired, before the one `Closed`.
 
 use std::time::Duration;
 
 use super::attach::DRAIN_TIMEOUT;
 use super::connection::{Awaits, Cause, Closing, Connection, Ending, Phase};
 use super::{ConnectionId, Event, Handler, Worker};
-use crate::control::mail::Request;
-use crate::wire::control::{Farewell, Text};
+use crate::control::mail::{Request, Serial};
 use crate::wire::packet::Token;
 use crate::{Error, ErrorKind, QpKind};
 
@@ -45,28 +44,37 @@ impl Worker {
         );
     }
 
-    #[cold]
-    pub(super) fn finish_if_closed(&mut self, token: Token) {
-        if self.connections.get(token).is_some_and(Connection::closed_cleanly) {
-            self.end_and_tell(token, Farewell::Clean, Cause::Closed);
+    pub(super) fn on_peer_close(&mut self, token: Token) {
+        let Some(connection) = self.connections.get_mut(token) else { return };
+        connection.peer_closed = true;
+        let serial = connection.serial;
+        self.request(Request::SawClose { serial });
+        self.close(ConnectionId(token));
+    }
+
+    pub(super) fn on_peer_verdict(&mut self, serial: Serial, cause: Cause, delivered: Option<u64>) {
+        let token = self.tokens.get(&serial);
+        if let Some(connection) = token.and_then(|&token| self.connections.get_mut(token)) {
+            connection.peer_delivered = delivered;
+            let token = connection.token;
+            self.end(token, cause);
         }
     }
 
     #[cold]
     pub(super) fn fail(&mut self, token: Token, error: Error) {
-        self.end_and_tell(token, Farewell::Failed(Text::new(&error)), Cause::Failed(error));
+        self.end_and_tell(token, &error.clone(), Cause::Failed(error));
     }
 
     pub(super) fn fail_unexplained(&mut self, token: Token, error: Error) {
         let patience = self.outlets.environment.now() + EXPLANATION_PATIENCE;
         self.agenda.wake_at(patience);
-        let farewell = Farewell::Failed(Text::new(&error));
-        self.end_and_tell(token, farewell, Cause::Unexplained { error, patience });
+        self.end_and_tell(token, &error.clone(), Cause::Unexplained { error, patience });
     }
 
-    fn end_and_tell(&mut self, token: Token, farewell: Farewell, cause: Cause) {
+    fn end_and_tell(&mut self, token: Token, reason: &Error, cause: Cause) {
         if let Some(connection) = self.connections.get(token).filter(|each| !each.is_ending()) {
-            self.request(Request::Disconnect { serial: connection.serial, farewell });
+            self.request(connection.farewell(reason));
             self.end(token, cause);
         }
     }
@@ -197,14 +205,8 @@ impl Worker {
 fn verdict(connection: &Connection) -> Option<Error> {
     let Phase::Ending(ending) = &connection.phase else { return None };
     let error = match &ending.cause {
-        _ if connection.closed_cleanly() && !connection.deaf => return None,
-        Cause::Closed if connection.deaf => {
-            Error::new(ErrorKind::Aborted, "the peer's last messages could not be delivered")
-        }
-        Cause::Closed if connection.peer_closed && connection.closing == Closing::Written => {
-            return None;
-        }
-        Cause::Closed => Error::protocol("it claimed a clean close before the closes had crossed"),
+        Cause::Closed if connection.closing == Closing::Written => return None,
+        Cause::Closed => Error::protocol("it claimed to have seen a close that was never sent"),
         Cause::Failed(error) | Cause::Unexplained { error, .. } => error.clone(),
     };
     Some(match &connection.dialling {

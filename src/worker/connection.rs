@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use verbline_transport::queue::Sweep;
 
 use super::link::Link;
-use crate::control::mail::Serial;
+use crate::control::mail::{Request, Serial};
 use crate::proto::backlog::Backlog;
 use crate::proto::reassembly::Reassembly;
+use crate::wire::control::Farewell;
 use crate::wire::packet::Token;
 use crate::{ConnectionInfo, Error};
 
@@ -26,7 +27,7 @@ pub(super) struct Ending {
 }
 
 pub(super) enum Cause {
-    /// Both closes are through, as we saw it or as the peer says.
+    /// Each side has seen the other's close.
     Closed,
     Failed(Error),
     /// The QP failed. That is usually the echo of something that the control plane can name.
@@ -70,6 +71,8 @@ pub(super) struct Watch {
     pub packets_sent: u32,
     pub packets_received: u32,
     pub confirmed: u64,
+    pub delivered: u64,
+    pub packets_reassembled: usize,
     pub sending_stalled_for: Duration,
     pub waited_for_peer: Duration,
 }
@@ -92,6 +95,8 @@ pub(super) struct Connection {
     /// Messages taken from the program, and how many the peer's side has. A close counts as one.
     pub accepted: u64,
     pub confirmed: u64,
+    /// How many of them the peer's program got, if the peer has said so.
+    pub peer_delivered: Option<u64>,
     pub backlog: Backlog,
     /// The length of a message that was refused for want of room.
     pub refused_len: Option<usize>,
@@ -100,6 +105,8 @@ pub(super) struct Connection {
     pub closing: Closing,
     pub returning_credits: bool,
 
+    /// Messages given to the program.
+    pub delivered: u64,
     pub reassembly: Reassembly,
     pub peer_closed: bool,
     /// Something was lost, so nothing after it may be delivered.
@@ -111,13 +118,21 @@ impl Connection {
         matches!(self.phase, Phase::Ending(_))
     }
 
+    /// The news of a peer's leaving can overtake its first packets. The program that dialled
+    /// still gets those, and so must hear that the connection was up.
+    #[inline]
+    pub fn awaits_first_packet(&self) -> bool {
+        matches!(self.phase, Phase::Connecting) || self.dialling.is_some()
+    }
+
     #[inline]
     pub fn takes_messages(&self) -> bool {
         self.closing == Closing::No && !self.is_ending()
     }
 
-    pub fn closed_cleanly(&self) -> bool {
-        self.peer_closed && self.closing == Closing::Written && self.confirmed == self.accepted
+    /// Tells the peer why the connection ends, and how far its messages got.
+    pub fn farewell(&self, reason: impl ToString) -> Request {
+        Request::Disconnect { serial: self.serial, farewell: Farewell::new(reason, self.delivered) }
     }
 
     /// The longest message that the peer may begin now. `None` if it may begin none.
@@ -136,7 +151,8 @@ impl Connection {
 
     /// Messages that the peer's side may not have.
     pub fn unconfirmed(&self) -> u64 {
-        (self.accepted - self.confirmed).saturating_sub((self.closing != Closing::No).into())
+        let messages = self.accepted - u64::from(self.closing != Closing::No);
+        messages.saturating_sub(self.peer_delivered.unwrap_or(self.confirmed))
     }
 }
 
@@ -175,6 +191,8 @@ impl Connections {
             max_message_len,
             accepted: 0,
             confirmed: 0,
+            peer_delivered: None,
+            delivered: 0,
             backlog: Backlog::default(),
             refused_len: None,
             last_prompt_turn: u64::MAX,

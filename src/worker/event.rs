@@ -19,7 +19,7 @@ impl fmt::Debug for ConnectionId {
 }
 
 /// Something that happened on a [`Worker`](crate::Worker).
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
     /// A connection is up and its data path is proved, whichever side began it.
@@ -49,7 +49,8 @@ pub enum Event<'a> {
         connection: ConnectionId,
         /// `None` after a clean close, in which each side got all that the other had accepted.
         error: Option<&'a Error>,
-        /// How many of the last messages accepted here may not have reached the peer.
+        /// How many of the last messages accepted here may not have reached the peer. A peer that
+        /// died may also have left unread some earlier ones, which had reached its device.
         unconfirmed: u64,
     },
     /// A raw datagram arrived, after [`bind_datagrams`](crate::Worker::bind_datagrams).

@@ -27,6 +27,7 @@ use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use core_affinity::CoreId;
 use verbline_transport::device::{EventKind, QueuePair};
@@ -47,6 +48,7 @@ use self::sleeper::{Sleeper, Source};
 use self::spares::Spares;
 use self::spin::SpinBudget;
 pub use self::stats::Stats;
+use crate::control::WORKER_DROPPED;
 use crate::control::mail::{Inbox, Mail, PortIndex, Request, Serial};
 use crate::proto::reassembly::ReassemblyBudget;
 use crate::settings::Settings;
@@ -78,6 +80,7 @@ pub struct Worker {
     /// Advances at each poll and flush.
     turn: u64,
     polls_until_timers: u32,
+    last_clock_read: Option<Instant>,
     in_handler: bool,
     spin_budget: SpinBudget,
     sleeper: Sleeper,
@@ -85,6 +88,7 @@ pub struct Worker {
     /// For a message written in place that cannot go straight into a packet.
     scratch: Vec<u8>,
     reassembly_budget: ReassemblyBudget<Token>,
+    reassembly_spare: Vec<u8>,
     tokens: BTreeMap<Serial, Token>,
     qps: BTreeMap<Serial, HeldQp>,
     /// Failed XRC receive QPs, each held until the CQ has been emptied.
@@ -135,11 +139,13 @@ impl Worker {
             inbox,
             turn: 0,
             polls_until_timers: 1,
+            last_clock_read: None,
             in_handler: false,
             spin_budget: SpinBudget::default(),
             sleeper,
             scratch: Vec::new(),
             reassembly_budget: ReassemblyBudget::new(reassembly_budget),
+            reassembly_spare: Vec::new(),
             tokens: BTreeMap::new(),
             qps: BTreeMap::new(),
             sweeps: Vec::new(),
@@ -270,6 +276,9 @@ impl Drop for Worker {
         self.release_datagrams();
         for link in self.connections.iter_mut().filter_map(|connection| connection.link.as_mut()) {
             link.discard_open_packet(&mut ports[link.port.0].queue);
+        }
+        for connection in self.connections.iter().filter(|connection| !connection.is_ending()) {
+            self.request(connection.farewell(WORKER_DROPPED));
         }
         // A queue that outlives its worker must stop acknowledging what nobody will read.
         let now = self.outlets.environment.now();

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use verbline_transport::queue::{self, SendTag};
 
-use super::connection::Closing;
 use super::link::Receipt;
 use super::sleeper::Source;
 use super::{ConnectionId, Event, Handler, Worker};
@@ -265,9 +264,6 @@ impl Worker {
         }
         if counts {
             connection.confirmed += u64::from(messages);
-            if connection.closing == Closing::Written {
-                self.finish_if_closed(token);
-            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use verbline_transport::queue::Received;
 use zerocopy::FromBytes;
 
-use super::connection::{Closing, Phase};
+use super::connection::{Closing, Connection, Phase};
 use super::link::DATAGRAM_HEADERS_LEN;
 use super::{ConnectionId, Event, Handler, Worker};
 use crate::control::mail::{Origin, PortIndex};
@@ -137,23 +137,23 @@ impl Worker {
         handler: &mut impl Handler,
     ) -> Result<(), Violation> {
         let mut longest = self.count_packet(token, flow, frames)?;
-        if self
-            .connections
-            .get(token)
-            .is_some_and(|connection| matches!(connection.phase, Phase::Connecting))
-        {
+        if self.connections.get(token).is_some_and(Connection::awaits_first_packet) {
             self.open(token, handler);
         }
-        let connection = ConnectionId(token);
+        let (connection, mut messages) = (ConnectionId(token), 0);
         while !frames.is_empty() {
             let frame;
             (frame, frames) = Frame::decode(frames).ok_or("a malformed frame")?;
             match frame {
                 Frame::Message(payload) if Some(payload.len()) <= longest => {
+                    messages += 1;
                     handler(self, Event::Message { connection, payload });
                 }
                 other => longest = self.on_rare_frame(token, other, handler)?,
             }
+        }
+        if let Some(connection) = self.connections.get_mut(token) {
+            connection.delivered += messages;
         }
         Ok(())
     }
@@ -184,7 +184,10 @@ impl Worker {
     #[cold]
     fn open(&mut self, token: Token, handler: &mut impl Handler) {
         let Some(connection) = self.connections.get_mut(token) else { return };
-        (connection.phase, connection.dialling, connection.known) = (Phase::Open, None, true);
+        if !connection.is_ending() {
+            connection.phase = Phase::Open;
+        }
+        (connection.dialling, connection.known) = (None, true);
         connection.watch = Default::default();
         self.agenda.mark_due(connection);
         handler(self, Event::Connected { connection: ConnectionId(token) });
@@ -202,16 +205,13 @@ impl Worker {
         let longest = connection.longest_expected();
         match frame {
             Frame::FirstFragment { total_len, bytes } if Some(total_len as usize) <= longest => {
-                connection.reassembly.begin(total_len as usize);
+                connection.reassembly.begin(total_len as usize, &mut self.reassembly_spare);
                 let admitted = self.reassembly_budget.claim(token, total_len as usize);
                 connection.pause(!admitted);
                 self.on_fragment(token, bytes, handler)?;
             }
             Frame::Fragment(bytes) => self.on_fragment(token, bytes, handler)?,
-            Frame::Close if longest.is_some() => {
-                connection.peer_closed = true;
-                self.close(ConnectionId(token));
-            }
+            Frame::Close if longest.is_some() => self.on_peer_close(token),
             Frame::ReturnCredits(credits) => {
                 if let Some(link) = &mut connection.link {
                     let pool = &mut self.outlets.ports[link.port.0].pools[link.kind as usize];
@@ -235,11 +235,12 @@ impl Worker {
     ) -> Result<(), Violation> {
         let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
         if let Some(message) = connection.reassembly.add(bytes)? {
+            connection.delivered += 1;
             connection.pause(false);
             self.release_reassembly_claim(token, message.len());
             handler(self, Event::Message { connection: ConnectionId(token), payload: &message });
             if let Some(connection) = self.connections.get_mut(token) {
-                connection.reassembly.reuse(message);
+                connection.reassembly.reuse(message, &mut self.reassembly_spare);
             }
         }
         Ok(())
@@ -260,8 +261,7 @@ impl Worker {
     fn after_arrival(&mut self, token: Token) {
         let Some(connection) = self.connections.get_mut(token) else { return };
         let Some(link) = &connection.link else { return };
-        let closing = connection.closing != Closing::No;
-        if closing
+        if connection.closing == Closing::Queued
             || !connection.backlog.is_empty()
             || link.credits.control_due()
             || link.reliable.as_ref().is_some_and(|ud| ud.ack_due() || ud.retransmission_due())
@@ -269,8 +269,5 @@ impl Worker {
             self.agenda.mark_due(connection);
         }
         self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
-        if closing {
-            self.finish_if_closed(token);
-        }
     }
 }

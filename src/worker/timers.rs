@@ -1,7 +1,9 @@
 //! A worker's timers: UD retransmission, teardown deadlines, and the check for idle and stalled
 //! connections. A worker whose connections are all idle has none running.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use verbline_transport::device::Mtu;
 
 use super::Worker;
 use super::connection::{Closing, Connection, Phase};
@@ -9,11 +11,17 @@ use super::port::Port;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind};
 
+/// A worker that takes longer than this between two readings of the clock reads it at every poll.
+const SLOW_POLLING: Duration = Duration::from_micros(200);
+
 impl Worker {
     #[inline(never)]
     pub(super) fn run_timers(&mut self) {
         let Some(due) = self.agenda.next_timer else { return };
         let now = self.outlets.environment.now();
+        if self.last_clock_read.replace(now).is_none_or(|last| now - last > SLOW_POLLING) {
+            self.polls_until_timers = 1;
+        }
         if now < due {
             return;
         }
@@ -80,7 +88,7 @@ impl Worker {
         }
         self.outlets.ports.iter_mut().for_each(|port| port.queue.expedite());
         if self.agenda.watched.is_empty() {
-            self.scratch = Vec::new();
+            (self.scratch, self.reassembly_spare) = Default::default();
         } else {
             self.agenda.next_idle_check = Some(now + self.settings.idle_after);
         }
@@ -103,6 +111,10 @@ fn check(
         != link.packets_received;
     let confirmed =
         std::mem::replace(&mut watch.confirmed, connection.confirmed) != connection.confirmed;
+    // In whole packets, so that a trickle of bytes cannot hold a claim on the budget for ever.
+    let reassembled = connection.reassembly.len() / Mtu::B4096.bytes();
+    let grew = std::mem::replace(&mut watch.packets_reassembled, reassembled) != reassembled;
+    let completed = std::mem::replace(&mut watch.delivered, connection.delivered) != connection.delivered;
     let sending = connection.accepted > connection.confirmed;
     if !sent && !sending {
         connection.backlog.shrink();
@@ -116,14 +128,14 @@ fn check(
     let proving = matches!(connection.phase, Phase::Connecting);
     let mid_message = connection.reassembly.total_len().is_some() && !link.credits.paused;
     let awaits_close = connection.closing == Closing::Written && !sending;
-    let add = |waited: std::time::Duration, waiting: bool| match waiting {
+    let add = |waited: Duration, waiting: bool| match waiting {
         true => waited + settings.idle_after,
-        false => Default::default(),
+        false => Duration::ZERO,
     };
     watch.sending_stalled_for =
         add(watch.sending_stalled_for, sending && !proving && !sent && !confirmed);
     watch.waited_for_peer =
-        add(watch.waited_for_peer, proving || ((mid_message || awaits_close) && !heard));
+        add(watch.waited_for_peer, proving || (mid_message && !grew && !completed) || (awaits_close && !heard));
 
     if proving && watch.waited_for_peer > settings.connect_timeout {
         let message = format!(

@@ -55,6 +55,45 @@ pub fn an_abort_or_a_dropped_worker_reads_differently_from_a_close(fabric: Fabri
     world.until_empty(client.0);
 }
 
+pub fn messages_that_an_aborting_peer_never_saw_are_unconfirmed_and_the_close_unclean(fabric: Fabric) {
+    let (mut world, client, server) = World::pair(fabric);
+    // A second connection keeps shared QPs alive, and acknowledging.
+    let address = world.listen(server.0);
+    world.connect(client.0, server.0, address);
+    world.members[client.0].paused = true;
+    world.worker(server.0).close(server.1);
+    world.worker(server.0).flush();
+    world.worker(server.0).abort(server.1);
+    world.until_closed(server);
+    world.try_send(client, b"too late").unwrap();
+    world.members[client.0].paused = false;
+    let closure = world.until_closed(client);
+    assert!(closure.error.is_some() && closure.unconfirmed == 1, "{closure:?}");
+}
+
+pub fn a_message_from_a_peer_that_has_left_still_comes_after_connected(fabric: Fabric) {
+    let mut world = World::new(fabric);
+    let (client, server) = (world.add(fabric.builder()), world.add(fabric.builder()));
+    let address = world.listen(server);
+    let near = world.dial(client, address);
+    world.members[server].paused = true;
+    world.until("the server has greeted and aborted", |world| {
+        let mut done = false;
+        world.worker(server).poll(|worker, event| match event {
+            Event::Connected { connection, .. } => {
+                worker.send(connection, b"go away").unwrap();
+                worker.abort(connection);
+            }
+            other => done |= matches!(other, Event::Closed { .. }),
+        });
+        world.members[client].paused |= world.stats(server).posts > 0;
+        done
+    });
+    world.members[client].paused = false;
+    world.until_closed(near);
+    assert!(world.received(near).len() <= world.record(client).connected.len());
+}
+
 pub fn an_old_id_does_not_reach_the_next_connection_in_its_place(fabric: Fabric) {
     let (mut world, old, server) = World::pair(fabric);
     world.worker(old.0).close(old.1);
@@ -180,8 +219,8 @@ pub fn tearing_down_half_of_many_connections_under_load_harms_none_of_the_rest(f
             assert!(
                 got.len() <= accepted[index] && closure.unconfirmed as usize <= accepted[index]
             );
-            // The sender's own abort loses only what it says may be lost.
-            assert!(index % 4 == 1 || got.len() + closure.unconfirmed as usize >= accepted[index]);
+            // Whichever side aborts, only what the sender is told of may be lost.
+            assert!(got.len() + closure.unconfirmed as usize >= accepted[index]);
         } else {
             assert!(closure.error.is_none(), "{closure:?}");
             assert_eq!(got.len(), rounds);

@@ -29,6 +29,8 @@ macro_rules! suite {
                 ending::closing_from_both_sides_at_once_is_clean
                 ending::a_close_stays_clean_when_its_worker_is_dropped_at_once
                 ending::an_abort_or_a_dropped_worker_reads_differently_from_a_close
+                ending::messages_that_an_aborting_peer_never_saw_are_unconfirmed_and_the_close_unclean
+                ending::a_message_from_a_peer_that_has_left_still_comes_after_connected
                 ending::an_old_id_does_not_reach_the_next_connection_in_its_place
                 ending::aborting_at_any_point_of_the_set_up_leaves_nothing_behind
                 ending::a_panicking_handler_costs_one_connection_and_no_buffer
@@ -42,6 +44,7 @@ macro_rules! suite {
                 flow::long_messages_beyond_the_reassembly_budget_take_turns
                 nodes::workers_that_listen_at_one_address_take_connections_in_turn
                 nodes::a_connection_can_name_the_remote_worker
+                nodes::a_worker_that_is_not_polled_holds_up_no_sibling
                 nodes::a_worker_can_reach_itself_and_its_sibling
                 nodes::nodes_that_dial_each_other_at_once_can_all_talk
                 nodes::a_connection_beyond_the_limit_is_refused_and_harms_no_other

@@ -2,7 +2,7 @@
 
 use verbline::ErrorKind;
 
-use crate::world::{End, Fabric, World};
+use crate::world::{End, Fabric, World, pattern};
 
 pub fn workers_that_listen_at_one_address_take_connections_in_turn(fabric: Fabric) {
     let mut world = World::new(fabric);
@@ -34,6 +34,26 @@ pub fn a_connection_can_name_the_remote_worker(fabric: Fabric) {
     let error = world.until_failed(missing);
     assert_eq!(error.kind(), ErrorKind::Refused);
     assert!(error.to_string().ends_with("it has no worker 3, only 3"), "{error}");
+}
+
+pub fn a_worker_that_is_not_polled_holds_up_no_sibling(fabric: Fabric) {
+    let mut world = World::new(fabric);
+    let client = world.add(fabric.builder());
+    let servers = world.add_node(fabric.builder(), 2);
+    let [(to_idle, idle), (to_lively, lively)] = [servers[0], servers[1]].map(|server| {
+        let address = world.listen(server);
+        world.connect(client, server, address)
+    });
+    let bulk = pattern(0, fabric.scaled(3 << 20, 1 << 20));
+    // The first widens the window, so that the second holds all that a connection can.
+    world.send(to_idle, &bulk);
+    world.until_received(idle, 1);
+    world.members[idle.0].paused = true;
+    world.send(to_idle, &bulk);
+    world.send(to_lively, &bulk);
+    assert!(world.until_received(lively, 1)[0] == bulk);
+    world.members[idle.0].paused = false;
+    assert!(world.until_received(idle, 2)[1] == bulk);
 }
 
 pub fn a_worker_can_reach_itself_and_its_sibling(fabric: Fabric) {
