@@ -6,10 +6,10 @@ use super::Control;
 use super::mail::{Mail, PortIndex, Serial};
 use super::network::SocketId;
 use super::queues::{Lease, Place};
+use crate::wire::control::ListenerKey;
 use crate::wire::control::{
     ConnectionNumber, End, Farewell, Message, Queues, Request, WorkerIndex,
 };
-use crate::wire::control::ListenerKey;
 use crate::wire::packet::Token;
 use crate::{ConnectOptions, Error, ErrorKind, QpKind, Transport};
 
@@ -189,7 +189,10 @@ impl Control {
 
     pub(super) fn fail_connection(&mut self, serial: Serial, error: &Error) {
         self.say_farewell(serial, Farewell::new(error, 0));
-        self.end_connection(serial, Mail::Disconnected { serial, error: error.clone(), delivered: None });
+        self.end_connection(
+            serial,
+            Mail::Disconnected { serial, error: error.clone(), delivered: None },
+        );
     }
 
     pub(super) fn on_disconnect(
@@ -210,7 +213,10 @@ impl Control {
             _ => Error::new(ErrorKind::Aborted, format!("the peer ended the connection: {reason}")),
         };
         self.forget_number(serial);
-        self.end_connection(serial, Mail::Disconnected { serial, error, delivered: Some(delivered) });
+        self.end_connection(
+            serial,
+            Mail::Disconnected { serial, error, delivered: Some(delivered) },
+        );
     }
 
     pub(super) fn saw_close(&mut self, serial: Serial) {

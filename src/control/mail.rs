@@ -108,9 +108,15 @@ pub(crate) enum Request {
 pub(crate) enum Mail {
     Attach(Box<Attachment>),
     /// Both sides have seen the other's close.
-    Closed { serial: Serial },
+    Closed {
+        serial: Serial,
+    },
     /// The peer or the control plane has ended a connection. A peer says how much it delivered.
-    Disconnected { serial: Serial, error: Error, delivered: Option<u64> },
+    Disconnected {
+        serial: Serial,
+        error: Error,
+        delivered: Option<u64>,
+    },
     /// Drain this shared QP: it has no users left, or no peer.
     Retire {
         qp: Serial,

@@ -196,19 +196,22 @@ impl Control {
     /// the lower node id stays.
     fn decide_sessions_with(&mut self, node: NodeId) {
         for id in self.undecided.clone() {
-            let Some(Session { stage: Stage::Proven(known, until), .. }) = self.sessions.get(&id) else {
+            let Some(Session { stage: Stage::Proven(known, until), .. }) = self.sessions.get(&id)
+            else {
                 continue;
             };
             let Acquaintance { peer, welcome } = (**known).clone();
             let patience = until.saturating_duration_since(self.now);
-            let yields = node != self.node && !patience.is_zero() && (welcome.acquainted || self.node > node);
+            let yields = node != self.node
+                && !patience.is_zero()
+                && (welcome.acquainted || self.node > node);
             let kept = match self.by_node.get(&node) {
                 _ if peer.node != node => continue,
                 Some(&existing) => existing,
                 None if yields && self.is_being_dialled_by(node) => {
- self.check_within(patience);
- continue;
-}
+                    self.check_within(patience);
+                    continue;
+                }
                 None => id,
             };
             self.undecided.remove(&id);

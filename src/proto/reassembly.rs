@@ -143,7 +143,10 @@ mod tests {
         const UNIT: usize = 2 * MODEST_LEN;
         let mut budget = ReassemblyBudget::new(10 * UNIT);
         let claims = [('a', 8), ('b', 8), ('c', 1), ('d', 2)];
-        assert_eq!(claims.map(|(id, len)| budget.claim(id, len * UNIT)), [true, false, false, false]);
+        assert_eq!(
+            claims.map(|(id, len)| budget.claim(id, len * UNIT)),
+            [true, false, false, false]
+        );
         assert!(budget.claim('e', MODEST_LEN));
         budget.release('e', MODEST_LEN);
         budget.release('c', UNIT);

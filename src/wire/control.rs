@@ -125,9 +125,14 @@ pub(crate) enum Message {
         end: End,
     },
     /// The sender's program has been given all that the receiver sent, up to its close.
-    SawClose { number: ConnectionNumber },
+    SawClose {
+        number: ConnectionNumber,
+    },
     /// Ends a connection, or refuses one.
-    Disconnect { number: ConnectionNumber, farewell: Farewell },
+    Disconnect {
+        number: ConnectionNumber,
+        farewell: Farewell,
+    },
     /// Asks for an XRC receive QP connected to this send QP.
     OpenXrc {
         pair: XrcPair,

@@ -76,10 +76,7 @@ impl Worker {
     fn admit_inbound(&mut self, serial: Serial) -> Option<Token> {
         let added = self.add_connection(serial).map(|connection| connection.token);
         if let Err(error) = &added {
-            self.request(Request::Disconnect {
-                serial,
-                farewell: Farewell::new(error, 0),
-            });
+            self.request(Request::Disconnect { serial, farewell: Farewell::new(error, 0) });
             self.request(Request::Detached { serial });
         }
         added.ok()

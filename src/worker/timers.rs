@@ -114,7 +114,8 @@ fn check(
     // In whole packets, so that a trickle of bytes cannot hold a claim on the budget for ever.
     let reassembled = connection.reassembly.len() / Mtu::B4096.bytes();
     let grew = std::mem::replace(&mut watch.packets_reassembled, reassembled) != reassembled;
-    let completed = std::mem::replace(&mut watch.delivered, connection.delivered) != connection.delivered;
+    let completed =
+        std::mem::replace(&mut watch.delivered, connection.delivered) != connection.delivered;
     let sending = connection.accepted > connection.confirmed;
     if !sent && !sending {
         connection.backlog.shrink();
@@ -134,8 +135,10 @@ fn check(
     };
     watch.sending_stalled_for =
         add(watch.sending_stalled_for, sending && !proving && !sent && !confirmed);
-    watch.waited_for_peer =
-        add(watch.waited_for_peer, proving || (mid_message && !grew && !completed) || (awaits_close && !heard));
+    watch.waited_for_peer = add(
+        watch.waited_for_peer,
+        proving || (mid_message && !grew && !completed) || (awaits_close && !heard),
+    );
 
     if proving && watch.waited_for_peer > settings.connect_timeout {
         let message = format!(

@@ -55,7 +55,9 @@ pub fn an_abort_or_a_dropped_worker_reads_differently_from_a_close(fabric: Fabri
     world.until_empty(client.0);
 }
 
-pub fn messages_that_an_aborting_peer_never_saw_are_unconfirmed_and_the_close_unclean(fabric: Fabric) {
+pub fn messages_that_an_aborting_peer_never_saw_are_unconfirmed_and_the_close_unclean(
+    fabric: Fabric,
+) {
     let (mut world, client, server) = World::pair(fabric);
     // A second connection keeps shared QPs alive, and acknowledging.
     let address = world.listen(server.0);

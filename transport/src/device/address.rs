@@ -140,6 +140,16 @@ pub struct Address {
     pub lid: Lid,
     /// Exactly the GID that it will send from.
     pub gid: Gid,
+    /// Whether even traffic within its InfiniBand subnet needs a global route header, as on
+    /// virtual ports that share a LID.
+    pub requires_grh: bool,
+}
+
+impl Address {
+    /// Whether the two have the same InfiniBand subnet prefix.
+    pub fn shares_subnet(&self, other: &Self) -> bool {
+        self.gid.0[..8] == other.gid.0[..8]
+    }
 }
 
 /// A local port, with the GID chosen for one peer.
@@ -151,16 +161,14 @@ pub struct LocalPort {
     pub gid_index: u8,
     /// The active MTU.
     pub mtu: Mtu,
-    /// Whether even traffic within an InfiniBand subnet needs a global route header.
-    pub requires_grh: bool,
 }
 
 impl LocalPort {
     /// The route from here to `remote`.
     pub fn path_to(&self, remote: &Address) -> Path {
-        let same_subnet = self.address.gid.0[..8] == remote.gid.0[..8];
-        let lid_suffices =
-            self.address.link_layer == LinkLayer::InfiniBand && same_subnet && !self.requires_grh;
+        let lid_suffices = self.address.link_layer == LinkLayer::InfiniBand
+            && self.address.shares_subnet(remote)
+            && !(self.address.requires_grh || remote.requires_grh);
         Path {
             source_gid_index: self.gid_index,
             lid: remote.lid,
@@ -189,8 +197,8 @@ mod tests {
 
     fn port(link_layer: LinkLayer, gid: &str) -> LocalPort {
         let gid = gid.parse::<IpAddr>().unwrap().into();
-        let address = Address { link_layer, lid: Lid(7), gid };
-        LocalPort { address, gid_index: 3, mtu: Mtu::B4096, requires_grh: false }
+        let address = Address { link_layer, lid: Lid(7), gid, requires_grh: false };
+        LocalPort { address, gid_index: 3, mtu: Mtu::B4096 }
     }
 
     #[test]
@@ -200,7 +208,9 @@ mod tests {
         let distant = port(LinkLayer::InfiniBand, "fec0::2").address;
         assert_eq!(local.path_to(&neighbour).gid, None);
         assert_eq!(local.path_to(&distant).gid, Some(distant.gid));
-        let strict = LocalPort { requires_grh: true, ..local };
+        let strict =
+            LocalPort { address: Address { requires_grh: true, ..local.address }, ..local };
+        assert_eq!(local.path_to(&strict.address).gid, Some(strict.address.gid));
         assert_eq!(strict.path_to(&neighbour).gid, Some(neighbour.gid));
         let roce = port(LinkLayer::Ethernet, "192.0.2.1");
         assert_eq!(roce.path_to(&roce.address).gid, Some(roce.address.gid));

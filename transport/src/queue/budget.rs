@@ -16,7 +16,8 @@ const LEAST_PER_WORKER: usize = 768 << 10;
 
 /// What mlx5 pins for each entry of each kind of ring, before rounding up to a power of two.
 pub(super) const CQ_ENTRY_BYTES: usize = 64;
-pub(super) const SEND_SLOT_BYTES: usize = 256;
+pub(super) const DATAGRAM_SLOT_BYTES: usize = 256;
+pub(super) const CONNECTED_SLOT_BYTES: usize = 512;
 pub(super) const SRQ_SLOT_BYTES: usize = 32;
 
 /// The pinned bytes that all of a node's pools, CQs and rings on one device may take together.

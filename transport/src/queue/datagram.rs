@@ -150,7 +150,12 @@ mod tests {
         let bytes = [&[0x60; GRH_LEN][..], b"hi"].concat();
         let datagram = Datagram::new(&bytes, &completion).unwrap();
         assert_eq!(datagram.payload(), b"hi");
-        let port = Address { link_layer: LinkLayer::InfiniBand, lid: Lid(9), gid: Gid::default() };
+        let port = Address {
+            link_layer: LinkLayer::InfiniBand,
+            lid: Lid(9),
+            gid: Gid::default(),
+            requires_grh: false,
+        };
         assert!(datagram.source().is(&port, QpNumber::new(17)));
         assert!(!datagram.source().is(&Address { lid: Lid(8), ..port }, QpNumber::new(17)));
         assert!(Datagram::new(&bytes[..GRH_LEN - 1], &completion).is_none());

@@ -147,7 +147,9 @@ impl Queue {
     #[inline]
     pub fn reserve(&mut self, qp: QpId) -> Option<SendBuffer> {
         let sender = self.senders.get_mut(qp.0)?;
+        // Buffers that a broken queue has freed may still be read, so they must not be rewritten.
         let allowed = matches!(sender.phase, Phase::Active)
+            && self.failure.is_none()
             && sender.slots < sender.max_slots
             && within_share(sender.slots, self.free_slots)
             && within_share(sender.buffers, self.free_buffers.len());

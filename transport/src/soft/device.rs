@@ -78,12 +78,7 @@ impl<F: Fabric> Device for SoftDevice<F> {
 
     fn local_port(&self, _near: Option<IpAddr>) -> Result<LocalPort> {
         let address = self.context.fabric.address();
-        Ok(LocalPort {
-            address,
-            gid_index: 0,
-            mtu: self.context.state.habits.mtu,
-            requires_grh: false,
-        })
+        Ok(LocalPort { address, gid_index: 0, mtu: self.context.state.habits.mtu })
     }
 
     fn check_reach(&self, _local: &LocalPort, remote: &Address) -> Result<()> {

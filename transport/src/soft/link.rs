@@ -206,6 +206,10 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// Whether a datagram to one QP has a tag too, and is "delivered" once it has left the port.
     const PACES_DATAGRAMS: bool = false;
 
+    /// Whether a verdict comes only once the receiving engine is polled. Such a link copies every
+    /// XRC payload during the send, because the engine may complete it without a verdict.
+    const WAITS_FOR_POLLS: bool = false;
+
     #[inline]
     fn mtu(&self) -> Mtu {
         MTU

@@ -65,6 +65,9 @@ pub(super) fn check_reach(local: &Address, remote: &Address) -> Result<()> {
             family(local),
             family(remote)
         )
+    } else if local.link_layer == LinkLayer::InfiniBand && !local.shares_subnet(remote) {
+        "the ports are in different subnets, and routers are not supported; choose ports in one"
+            .into()
     } else {
         return Ok(());
     };
@@ -159,7 +162,12 @@ mod tests {
 
     #[test]
     fn another_link_layer_or_family_is_out_of_reach_and_both_gids_are_shown() {
-        let at = |link_layer, gid| Address { link_layer, lid: Lid(0), gid: ip(gid).into() };
+        let at = |link_layer, gid| Address {
+            link_layer,
+            lid: Lid(0),
+            gid: ip(gid).into(),
+            requires_grh: false,
+        };
         let local = at(Ethernet, "192.0.2.1");
         check_reach(&local, &at(Ethernet, "198.51.100.7")).unwrap();
         assert_eq!(

@@ -65,10 +65,14 @@ impl Port {
             .choose_gid(adapter, attr.gid_tbl_len, link_layer, near)
             .map_err(|cause| DeviceError::new(libc::EADDRNOTAVAIL, action(), cause))?;
         Ok(LocalPort {
-            address: Address { link_layer, lid, gid: entry.gid },
+            address: Address {
+                link_layer,
+                lid,
+                gid: entry.gid,
+                requires_grh: attr.flags & IBV_QPF_GRH_REQUIRED != 0,
+            },
             gid_index: entry.index,
             mtu,
-            requires_grh: attr.flags & IBV_QPF_GRH_REQUIRED != 0,
         })
     }
 

@@ -1,6 +1,7 @@
 //! One CQ of the software device, with every queue that completes on it.
 
 mod completions;
+mod lanes;
 mod queues;
 mod requester;
 mod responder;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::completions::Completions;
+use self::lanes::Lanes;
 use self::queues::{Qp, Srq, Table};
 use self::responder::Receiver;
 use super::device::Home;
@@ -28,6 +30,7 @@ pub(crate) struct Engine<L> {
     queues: Queues,
     /// QPs with sends that no link has taken yet.
     stalled: Vec<Slot>,
+    lanes: Lanes,
     verdicts: Vec<(Tag, Verdict)>,
     settle_promptly: bool,
     _home: Arc<dyn Any + Send + Sync>,
@@ -66,6 +69,7 @@ impl<L: Links> Engine<L> {
             links,
             queues,
             stalled: Vec::with_capacity(64),
+            lanes: Lanes::default(),
             verdicts: Vec::with_capacity(1024),
             settle_promptly: false,
             _home: Arc::clone(home) as _,
@@ -123,6 +127,7 @@ impl<L: Links> Engine<L> {
     fn forget_work(&mut self, slot: Slot) {
         self.links.withdraw(slot);
         self.stalled.retain(|&stalled| stalled != slot);
+        self.lanes.forget(slot);
         self.queues.completions.disown(slot, QpNumber::new(self.queues.endpoint.number(slot)));
     }
 }
@@ -171,6 +176,9 @@ impl<L: Links> CompletionQueue for Engine<L> {
         if !self.stalled.is_empty() {
             self.resume_stalled();
         }
+        if L::WAITS_FOR_POLLS && self.lanes.is_time_to_look(promptly) {
+            self.free_blocked_lanes();
+        }
         self.queues.completions.take(out, &mut self.queues.qps)
     }
 
@@ -189,7 +197,10 @@ impl<L: Links> CompletionQueue for Engine<L> {
             return Some(Duration::ZERO);
         }
         self.expedite();
-        [self.links.prepare_sleep(), self.next_retry()].into_iter().flatten().min()
+        [self.links.prepare_sleep(), self.next_retry(), self.next_look()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -57,10 +57,19 @@ pub(super) enum Progress {
     Done(Status),
 }
 
+impl Progress {
+    /// Nothing may be sent after such a send, or it would arrive after a gap.
+    #[inline]
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Done(status) if status != Status::SUCCESS)
+    }
+}
+
 /// A send's bytes, kept until it is done because it may have to be sent again.
 pub(super) enum Payload {
     Inline { bytes: [u8; MAX_INLINE], len: u32 },
     Posted(Span),
+    Copied(Box<[u8]>),
 }
 
 impl Payload {
@@ -70,6 +79,9 @@ impl Payload {
                 Span { start: bytes.as_mut_ptr(), len: *len, ..Span::EMPTY }
             }
             Self::Posted(span) => *span,
+            Self::Copied(bytes) => {
+                Span { start: bytes.as_mut_ptr(), len: bytes.len() as u32, ..Span::EMPTY }
+            }
         }
     }
 }
@@ -107,6 +119,10 @@ pub(super) struct Qp {
     /// Sends that have not completed; the front one has the sequence number `first_send`.
     pub sends: VecDeque<Wqe>,
     pub first_send: u32,
+    /// XRC sends that have completed without a verdict, each with its sequence number.
+    pub adopted: VecDeque<(u32, Wqe)>,
+    /// Whether the first send has moved since it was last looked at; `None` if nobody is looking.
+    pub front_moved: Option<bool>,
     /// The oldest send whose slot is still taken.
     pub first_held: u32,
     pub send_depth: u32,
@@ -136,6 +152,8 @@ impl Qp {
             retries: Retries { timeout: AckTimeout(0), count: 0, rnr_count: 0 },
             sends: VecDeque::with_capacity(new.send_depth as usize),
             first_send: 0,
+            adopted: VecDeque::new(),
+            front_moved: None,
             first_held: 0,
             send_depth: new.send_depth,
             stalled: false,
@@ -177,6 +195,13 @@ impl Qp {
     #[inline]
     pub fn next_sequence(&self) -> u32 {
         self.first_send.wrapping_add(self.sends.len() as u32)
+    }
+
+    #[inline]
+    pub fn send_mut(&mut self, sequence: u32) -> Option<&mut Wqe> {
+        let position = sequence.wrapping_sub(self.first_send) as usize;
+        let adopted = self.adopted.iter_mut().find(|(adopted, _)| *adopted == sequence);
+        adopted.map(|(_, send)| send).or_else(|| self.sends.get_mut(position))
     }
 
     pub fn post_receives(&mut self, list: &[RecvRequest]) -> Result<(), PostError> {

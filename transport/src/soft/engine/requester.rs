@@ -26,7 +26,7 @@ impl<L: Links> Engine<L> {
     ) -> Result<(), PostError> {
         let qp = self.queues.qps.get_mut(slot).ok_or_else(no_such_queue)?;
         let mut outcome = Ok(());
-        let mut any_done = false;
+        let (mut any_done, mut failed) = (false, false);
         for (posted, request) in list.iter().enumerate() {
             // SAFETY: the caller keeps the request's address handle alive.
             let (peer, route) = match unsafe { address(qp, request) } {
@@ -37,7 +37,7 @@ impl<L: Links> Engine<L> {
                 }
             };
             let tag = Tag { qp: slot, sequence: qp.next_sequence() };
-            let progress = if qp.state == QpState::Error {
+            let progress = if qp.state == QpState::Error || failed {
                 Progress::Done(Status::FLUSHED)
             } else if qp.stalled {
                 Progress::Waiting
@@ -47,6 +47,7 @@ impl<L: Links> Engine<L> {
                 unsafe { transmit(links, groups, &peer, &route, request.span, tag, &mut qp.hint) }
             };
             any_done |= matches!(progress, Progress::Done(_));
+            failed |= progress.is_failure() && qp.state != QpState::Error;
             if progress == Progress::Waiting && !std::mem::replace(&mut qp.stalled, true) {
                 self.stalled.push(slot);
             }
@@ -56,7 +57,12 @@ impl<L: Links> Engine<L> {
             qp.sends.push_back(Wqe { wr_id, signalled, progress, peer, route, payload });
         }
         self.links.announce();
-        if any_done {
+        if L::WAITS_FOR_POLLS && qp.qp_type == QpType::XrcSend && qp.front_moved.is_none() {
+            self.watch_lanes(slot);
+        }
+        if failed {
+            self.fail(slot);
+        } else if any_done {
             self.complete(slot);
         }
         outcome
@@ -74,13 +80,17 @@ impl<L: Links> Engine<L> {
         for index in 0..self.verdicts.len() {
             let (tag, verdict) = self.verdicts[index];
             let Some(qp) = self.queues.qps.get_mut(tag.qp) else { continue };
-            let position = tag.sequence.wrapping_sub(qp.first_send) as usize;
             // An earlier verdict of this batch may have failed the QP.
-            if qp.sends.get(position).is_none_or(|send| send.progress != Progress::InFlight) {
+            if qp.send_mut(tag.sequence).is_none_or(|send| send.progress != Progress::InFlight) {
                 continue;
             }
             let progress = judge(qp, verdict, &self.links);
-            qp.sends[position].progress = progress;
+            if let Some(send) = qp.send_mut(tag.sequence) {
+                send.progress = progress;
+            }
+            if qp.qp_type == QpType::XrcSend {
+                qp.note_progress(tag.sequence);
+            }
             if progress == Progress::Waiting && !std::mem::replace(&mut qp.stalled, true) {
                 self.stalled.push(tag.qp);
             }
@@ -111,23 +121,32 @@ impl<L: Links> Engine<L> {
         if qp.resume_at.is_some_and(|at| self.links.now() < at) {
             return false;
         }
-        qp.resume_at = None;
-        for (position, send) in qp.sends.iter_mut().enumerate() {
+        if qp.resume_at.take().is_some() {
+            qp.note_progress(qp.first_send);
+        }
+        let adopted = qp.adopted.iter_mut().map(|(sequence, send)| (*sequence, send));
+        let sequences = (0..).map(|position| qp.first_send.wrapping_add(position));
+        let mut outcome = Progress::InFlight;
+        for (sequence, send) in adopted.chain(sequences.zip(&mut qp.sends)) {
             if send.progress == Progress::Waiting {
-                let tag = Tag { qp: slot, sequence: qp.first_send.wrapping_add(position as u32) };
-                let (span, hint) = (send.payload.span(), &mut qp.hint);
+                let (tag, span, hint) =
+                    (Tag { qp: slot, sequence }, send.payload.span(), &mut qp.hint);
                 let (links, groups) = (&mut self.links, &self.queues.groups);
-                // SAFETY: an inline payload is the engine's own and short enough to be copied at
-                // once; the poster of any other keeps it unchanged until it is retired.
-                send.progress =
+                // SAFETY: a payload that is the engine's own is inline or on XRC, and so is copied
+                // at once; the poster of any other keeps it unchanged until it is retired.
+                outcome =
                     unsafe { transmit(links, groups, &send.peer, &send.route, span, tag, hint) };
-                if send.progress == Progress::Waiting {
-                    return false;
+                send.progress = outcome;
+                if outcome == Progress::Waiting || outcome.is_failure() {
+                    break;
                 }
             }
         }
-        qp.stalled = false;
-        true
+        qp.stalled = outcome == Progress::Waiting;
+        if outcome.is_failure() {
+            self.fail(slot);
+        }
+        outcome != Progress::Waiting
     }
 
     pub(super) fn next_retry(&self) -> Option<Duration> {
@@ -137,7 +156,7 @@ impl<L: Links> Engine<L> {
 
     /// Reports the sends at the front of the queue that are done.
     #[inline]
-    fn complete(&mut self, slot: Slot) {
+    pub(super) fn complete(&mut self, slot: Slot) {
         let Some(qp) = self.queues.qps.get_mut(slot) else { return };
         while let Some(Progress::Done(status)) = qp.sends.front().map(|send| send.progress) {
             if status != Status::SUCCESS && qp.state != QpState::Error {
@@ -154,6 +173,7 @@ impl<L: Links> Engine<L> {
         self.links.withdraw(slot);
         qp.state = QpState::Error;
         qp.resume_at = None;
+        qp.adopted.clear();
         qp.status.fail();
         let (mut gap, mut cause_reported) = (false, false);
         while let Some(send) = qp.sends.front() {

@@ -114,8 +114,11 @@ fn knock(group: Gid, own_port: Gid) -> io::Result<Vec<Socket>> {
     Ok(others.filter_map(|member| Socket::dial(door_name(group, member)).ok()).collect())
 }
 
+/// Any user can bind a door's name, and each costs a sender a failed dial, though no data.
+const MAX_MEMBERS: usize = 1024;
+
 fn members_of(group: Gid, doors: &BTreeSet<(Gid, Member)>) -> impl Iterator<Item = Member> {
-    doors.iter().filter(move |door| door.0 == group).map(|door| door.1)
+    doors.iter().filter(move |door| door.0 == group).map(|door| door.1).take(MAX_MEMBERS)
 }
 
 /// In hexadecimal, to fit the 107 bytes of a socket's name.

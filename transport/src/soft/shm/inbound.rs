@@ -17,7 +17,7 @@ use crate::mapping::{Access, Mapping};
 use crate::soft::link::{Incoming, MAX_MESSAGE, Responder, Route, Service, Verdict};
 
 /// The most address space that one peer's send memory may take.
-const MAX_SEND_MEMORY: u64 = 1 << 32;
+const MAX_SEND_MEMORY: u64 = 1 << 28;
 
 pub(super) struct Inbound {
     source: Gid,
@@ -86,9 +86,7 @@ impl Inbound {
     pub fn pay_wake_up(&mut self) {
         if std::mem::take(&mut self.owes_wake_up) {
             fence(Ordering::SeqCst);
-            if self.peer_bell.ring(None) {
-                self.socket.wake_peer();
-            }
+            self.peer_bell.ring(None, || self.socket.wake_peer());
         }
     }
 

@@ -34,6 +34,7 @@ pub(crate) struct ShmLinks {
     active: Vec<usize>,
     polls: u32,
     asleep: bool,
+    sleeps: u64,
 }
 
 impl ShmLinks {
@@ -48,6 +49,7 @@ impl ShmLinks {
             active: Vec::new(),
             polls: 0,
             asleep: false,
+            sleeps: 0,
         }
     }
 
@@ -151,6 +153,8 @@ impl ShmLinks {
 }
 
 impl Links for ShmLinks {
+    const WAITS_FOR_POLLS: bool = true;
+
     #[inline]
     unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal> {
         if self.outbound.get(hint.0).is_none_or(|link| link.peer != *packet.peer) {
@@ -234,8 +238,12 @@ impl Links for ShmLinks {
     }
 
     fn prepare_sleep(&mut self) -> Option<Duration> {
-        self.asleep = true;
-        let mut quiet = self.station.bell.fall_asleep() && !self.station.notices.has_mail();
+        if std::mem::replace(&mut self.asleep, true) {
+            self.station.bell.wake_up();
+        }
+        self.sleeps += 1;
+        let mut quiet =
+            self.station.bell.fall_asleep(self.sleeps) && !self.station.notices.has_mail();
         for &index in &self.active {
             let link = &mut self.inbound[index];
             link.pay_wake_up();

@@ -22,10 +22,19 @@ fn spawn<T: 'static>(
     thread::spawn(move || work(&shared))
 }
 
+fn wakes(bell: &Bell, dormant: Option<Class>) -> bool {
+    let mut woken = false;
+    bell.ring(dormant, || {
+        woken = true;
+        true
+    });
+    woken
+}
+
 /// Returns whether the writer would wake the reader.
 fn write_and_ring(shared: &Shared) -> bool {
     Writer::default().write(&shared.ring, 1, &[1]);
-    shared.bell.ring(Writer::dormant_reader(&shared.ring))
+    wakes(&shared.bell, Writer::dormant_reader(&shared.ring))
 }
 
 #[test]
@@ -68,7 +77,7 @@ fn a_reader_that_sleeps_through_a_record_is_woken() {
     loom::model(|| {
         let shared = Arc::new(Shared::default());
         let writing = spawn(&shared, write_and_ring);
-        let slept = shared.bell.fall_asleep() && !Reader::default().has_record(&shared.ring);
+        let slept = shared.bell.fall_asleep(1) && !Reader::default().has_record(&shared.ring);
         assert!(writing.join().unwrap() || !slept);
     });
 }
@@ -80,7 +89,7 @@ fn a_record_on_a_dormant_ring_rings_its_class_and_wakes_the_sleeper() {
             (Arc::new(Shared::default()), Class::of(5), Reader::default());
         let writing = spawn(&shared, write_and_ring);
         let dormant = reader.go_dormant(&shared.ring, class);
-        let slept = dormant && shared.bell.fall_asleep();
+        let slept = dormant && shared.bell.fall_asleep(1);
         assert!(writing.join().unwrap() || !slept);
         assert!(!dormant || class.rang_in(shared.bell.answer()));
     });
@@ -96,10 +105,27 @@ fn a_writer_that_sleeps_through_a_receipt_is_woken() {
             reader.advance();
             reader.acknowledge(&shared.ring);
             fence(Ordering::SeqCst);
-            shared.bell.ring(None)
+            wakes(&shared.bell, None)
         });
-        let slept = shared.bell.fall_asleep() && !writer.has_news(&shared.ring);
+        let slept = shared.bell.fall_asleep(1) && !writer.has_news(&shared.ring);
         assert!(reading.join().unwrap() || !slept);
+    });
+}
+
+#[test]
+fn a_slow_waker_cannot_silence_the_next_sleep() {
+    loom::model(|| {
+        let shared = Arc::new(Shared::default());
+        assert!(shared.bell.fall_asleep(1));
+        // `lent` stands for the socket, which holds a wake-up until the sleeper takes it.
+        let waking = spawn(&shared, |shared| {
+            shared.bell.ring(None, || shared.lent.swap(1, Ordering::SeqCst) == 0);
+        });
+        shared.bell.wake_up();
+        shared.lent.swap(0, Ordering::SeqCst);
+        assert!(shared.bell.fall_asleep(2));
+        waking.join().unwrap();
+        assert!(shared.lent.load(Ordering::SeqCst) == 1 || wakes(&shared.bell, None));
     });
 }
 

@@ -14,7 +14,7 @@ use super::ring::{Body, LINES, Position, Ring, Writer};
 use super::socket::{Hello, Message, Socket};
 use crate::device::Span;
 use crate::mapping::Mapping;
-use crate::soft::link::{MAX_INLINE, Outgoing, Peer, Refusal, Route, Slot, Tag, Verdict};
+use crate::soft::link::{MAX_INLINE, Outgoing, Peer, Refusal, Route, Service, Slot, Tag, Verdict};
 
 /// Reading the receipt takes its cache line from the reader, who then stalls on its next
 /// acknowledgement. So it is read only after this many packets,
@@ -106,7 +106,9 @@ impl Outbound {
             // SAFETY: the caller says that the payload is readable, and it fits in the body.
             unsafe { start.copy_to_nonoverlapping(body.as_mut_ptr().cast(), len as usize) };
             Kind::Inline
-        } else if let (Some(_), Some(offset)) = (packet.tag, offset_in(lendable, packet.payload)) {
+        } else if packet.route.service == Service::Rc
+            && let Some(offset) = offset_in(lendable, packet.payload)
+        {
             body[0] = offset as u64;
             Kind::Lent
         } else {
@@ -177,8 +179,8 @@ impl Outbound {
             // If the answer has not come, the peer has yet to take its first look at the ring.
             self.read_socket();
         }
-        if self.peer_bell.as_ref().is_some_and(|bell| bell.ring(dormant)) {
-            self.socket.wake_peer();
+        if let Some(bell) = &self.peer_bell {
+            bell.ring(dormant, || self.socket.wake_peer());
         }
     }
 

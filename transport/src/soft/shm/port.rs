@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ use crate::{Mailbox, Signal};
 
 /// Sockets that have yet to say hello. Beyond this the oldest is dropped.
 const MAX_UNINTRODUCED: usize = 256;
+const ACCEPTS_PER_CALL: usize = 256;
 /// Links that an engine has yet to take. Beyond this new ones are refused.
 const MAX_NOTICES: usize = 4096;
 
@@ -140,6 +142,8 @@ fn for_each_ready(epoll: &OwnedFd, mut on_ready: impl FnMut(u64)) {
 pub(super) struct Port {
     gid: Gid,
     listener: Listener,
+    /// Sockets may be waiting that no new edge will announce.
+    knocked: AtomicBool,
     signal: Signal,
     epoll: Arc<OwnedFd>,
     stations: Mutex<BTreeMap<Endpoint, Weak<Station>>>,
@@ -155,22 +159,36 @@ impl Port {
         let on_arrival = EventFlags::IN | EventFlags::ET;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), on_arrival)?;
         epoll::add(&epoll, &signal, EventData::new_u64(SIGNAL), EventFlags::IN)?;
-        let (stations, unintroduced, groups) = Default::default();
-        Ok(Self { gid, listener, signal, epoll: Arc::new(epoll), stations, unintroduced, groups })
+        let (knocked, stations, unintroduced, groups) = Default::default();
+        Ok(Self {
+            gid,
+            listener,
+            knocked,
+            signal,
+            epoll: Arc::new(epoll),
+            stations,
+            unintroduced,
+            groups,
+        })
     }
 
     fn station(&self, endpoint: Endpoint) -> Option<Arc<Station>> {
         self.stations.lock().get(&endpoint)?.upgrade()
     }
 
-    fn accept_all(&self) {
-        loop {
+    /// Anyone on the host can knock, so only so many are let in at a time.
+    fn accept_some(&self) {
+        for _ in 0..ACCEPTS_PER_CALL {
             match self.listener.accept() {
                 Ok(socket) => self.introduce(socket),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
-                Err(_) => return,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                // Out of descriptors, most likely. The next call tries again.
+                Err(_) => return self.knocked.store(true, Ordering::Relaxed),
             }
         }
+        self.knocked.store(true, Ordering::Relaxed);
+        self.signal.raise();
     }
 
     fn introduce(&self, socket: Socket) {
@@ -224,7 +242,12 @@ impl Fabric for Port {
     }
 
     fn address(&self) -> Address {
-        Address { link_layer: LinkLayer::Ethernet, lid: lid_of_gid(self.gid), gid: self.gid }
+        Address {
+            link_layer: LinkLayer::Ethernet,
+            lid: lid_of_gid(self.gid),
+            gid: self.gid,
+            requires_grh: false,
+        }
     }
 
     fn check_reach(&self, remote: &Address) -> Result<()> {
@@ -283,7 +306,7 @@ impl Fabric for Port {
                 // A member that is killed says no goodbye.
                 self.groups.refresh();
             }
-            LISTENER => self.accept_all(),
+            LISTENER => self.knocked.store(true, Ordering::Relaxed),
             SIGNAL => self.signal.clear(),
             GROUPS => self.groups.answer_knocks(),
             _ => {
@@ -294,5 +317,8 @@ impl Fabric for Port {
                 }
             }
         });
+        if self.knocked.swap(false, Ordering::Relaxed) {
+            self.accept_some();
+        }
     }
 }

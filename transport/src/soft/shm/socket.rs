@@ -101,10 +101,10 @@ impl Socket {
         Ok(())
     }
 
+    /// Returns whether the peer's end is readable now, as a full one is too.
     #[cold]
-    pub fn wake_peer(&self) {
-        // A full socket is readable already, and a closed one is noticed elsewhere.
-        let _ = net::send(&self.0, &[0], SendFlags::NOSIGNAL);
+    pub fn wake_peer(&self) -> bool {
+        matches!(net::send(&self.0, &[0], SendFlags::NOSIGNAL), Ok(_) | Err(Errno::AGAIN))
     }
 
     pub fn receive(&self, bytes: &mut [u8]) -> Message {

@@ -19,11 +19,16 @@ impl Addressing {
     /// The address of the port that holds `lid`, which every form ends with.
     pub(super) fn address(self, lid: Lid) -> Address {
         let with_prefix = |prefix: u128| Gid((prefix | u128::from(lid.0)).to_be_bytes());
-        let ethernet = |gid| Address { link_layer: LinkLayer::Ethernet, lid: Lid(0), gid };
+        let ethernet = |gid| Address {
+            link_layer: LinkLayer::Ethernet,
+            lid: Lid(0),
+            gid,
+            requires_grh: false,
+        };
         match self {
             Self::InfiniBand => {
                 let gid = with_prefix(0xfe80 << 112 | 0x0200 << 48);
-                Address { link_layer: LinkLayer::InfiniBand, lid, gid }
+                Address { link_layer: LinkLayer::InfiniBand, lid, gid, requires_grh: false }
             }
             Self::RoceIpv4 => {
                 ethernet(IpAddr::V4(Ipv4Addr::from_bits(10 << 24 | u32::from(lid.0))).into())
