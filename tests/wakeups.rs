@@ -67,7 +67,7 @@ fn with_server(
                     on_message(worker, connection, payload)
                 }
                 Event::Closed { error, .. } => {
-                    closed = error.map_or(true, |error| panic!("{error}"))
+                    closed = error.is_none_or(|error| panic!("{error}"))
                 }
                 _ => {}
             });
