@@ -66,9 +66,7 @@ fn with_server(
                 Event::Message { connection, payload, .. } => {
                     on_message(worker, connection, payload)
                 }
-                Event::Closed { error, .. } => {
-                    closed = error.is_none_or(|error| panic!("{error}"))
-                }
+                Event::Closed { error, .. } => closed = error.is_none_or(|error| panic!("{error}")),
                 _ => {}
             });
         }

@@ -16,9 +16,24 @@ const LEAST_PER_WORKER: usize = 768 << 10;
 
 /// What mlx5 pins for each entry of each kind of ring, before rounding up to a power of two.
 pub(super) const CQ_ENTRY_BYTES: usize = 64;
-pub(super) const DATAGRAM_SLOT_BYTES: usize = 256;
-pub(super) const CONNECTED_SLOT_BYTES: usize = 512;
 pub(super) const SRQ_SLOT_BYTES: usize = 32;
+
+/// A share below this is spent on more connections rather than on longer inline sends.
+const TIGHT_PER_WORKER: usize = 64 << 20;
+
+/// How much a send may carry inline, and what mlx5 then pins for each slot.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SendSlot {
+    pub inline: u32,
+    pub pinned: usize,
+}
+
+impl SendSlot {
+    pub const DATAGRAM: Self = Self { inline: 188, pinned: 256 };
+    /// RC and XRC slots have longer headers.
+    const NARROW: Self = Self { inline: 60, pinned: 256 };
+    const WIDE: Self = Self { inline: 188, pinned: 512 };
+}
 
 /// The pinned bytes that all of a node's pools, CQs and rings on one device may take together.
 #[derive(Debug)]
@@ -89,7 +104,9 @@ impl Budget {
         let cq_room = device.max_cq_entries.saturating_sub(send_budget + DRAIN_MARKERS);
         let most = if device.pins_memory { (buffers / 2).min(8192) } else { 1 << 16 };
         let srq_depth = most.min(device.max_srq_depth).min(cq_room / QpKind::ALL.len() as u32);
-        Plan { send_buffers, send_budget, srq_depth }
+        let connected_slot =
+            if share < TIGHT_PER_WORKER { SendSlot::NARROW } else { SendSlot::WIDE };
+        Plan { send_buffers, send_budget, srq_depth, connected_slot }
     }
 }
 
@@ -102,6 +119,7 @@ pub struct Plan {
     pub send_budget: u32,
     /// The most receives in each SRQ.
     pub srq_depth: u32,
+    pub(super) connected_slot: SendSlot,
 }
 
 impl Plan {

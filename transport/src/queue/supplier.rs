@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::budget::{
-    Budget, CONNECTED_SLOT_BYTES, Charge, DATAGRAM_SLOT_BYTES, Plan, SRQ_SLOT_BYTES,
-};
+use super::budget::{Budget, Charge, Plan, SRQ_SLOT_BYTES, SendSlot};
 use super::{Destination, QpKind};
 use crate::device::{AckTimeout, Address, AddressHandle, DeviceError, EventContext, Factory};
 use crate::device::{LocalPort, Membership, Memory, Mtu, Path, Psn, Purpose, QKey, QpAttributes};
@@ -17,8 +15,6 @@ use crate::device::{RnrTimer, SharedReceiveQueue, SrqNumber, SrqSpec};
 /// Each includes the slot kept for the drain marker. Adapters round up to a power of two.
 const RC_SEND_DEPTH: u32 = 32;
 const SHARED_SEND_DEPTH: u32 = 128;
-/// Enough for small messages, and the most that fits in mlx5's 256-byte slot on UD.
-const WANTED_INLINE: u32 = 188;
 
 /// About four seconds in all: heartbeats find a dead peer, so this need only outlast congestion.
 /// An empty SRQ is waited for without limit here, and bounded by the caller's stall deadline.
@@ -115,10 +111,11 @@ impl Supplier {
             return Err(DeviceError::invalid("create a QP", "its SRQ is for another kind of QP"));
         }
         let send_depth = if qp_type == QpType::Rc { RC_SEND_DEPTH } else { SHARED_SEND_DEPTH };
-        let slot = if qp_type == QpType::Ud { DATAGRAM_SLOT_BYTES } else { CONNECTED_SLOT_BYTES };
-        let ring = self.budget.charge_ring(send_depth, slot, "a QP")?;
+        let slot =
+            if qp_type == QpType::Ud { SendSlot::DATAGRAM } else { self.plan.connected_slot };
+        let ring = self.budget.charge_ring(send_depth, slot.pinned, "a QP")?;
         let receives = srq.map_or(Receives::None, |srq| Receives::Shared(Arc::clone(&srq.inner)));
-        let spec = QpSpec { qp_type, send_depth, receives, max_inline: WANTED_INLINE, context };
+        let spec = QpSpec { qp_type, send_depth, receives, max_inline: slot.inline, context };
         let inner = self.factory.create_qp(&spec)?;
         let supplier = Arc::clone(self);
         Ok(Arc::new(Qp { inner, qp_type, send_depth, marker, supplier, _ring: ring }))
