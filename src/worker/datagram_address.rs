@@ -31,6 +31,8 @@ impl DatagramAddress {
         if port.link_layer == LinkLayer::Ethernet {
             port.lid = Lid(0);
         }
+        // The written form does not say whether the port needs a header, and one never hurts.
+        port.requires_grh = port.gid != subnet_of(port.gid);
         Self { transport, target: Target::Qp(port, qp) }
     }
 
@@ -43,7 +45,7 @@ impl DatagramAddress {
         let Address { link_layer, gid, .. } = *local;
         // Only traffic within an InfiniBand subnet comes without a GID.
         let gid = source.gid.or((link_layer == LinkLayer::InfiniBand).then(|| subnet_of(gid)))?;
-        let port = Address { link_layer, lid: source.lid, gid };
+        let port = Address { link_layer, lid: source.lid, gid, requires_grh: false };
         Some(Self::of_qp(transport, port, source.qp)).filter(Self::is_valid)
     }
 
@@ -78,7 +80,8 @@ impl DatagramAddress {
     fn identity(&self) -> (Transport, Target) {
         match self.target {
             Target::Qp(port, qp) if port.link_layer == LinkLayer::InfiniBand => {
-                (self.transport, Target::Qp(Address { gid: subnet_of(port.gid), ..port }, qp))
+                let port = Address { gid: subnet_of(port.gid), requires_grh: false, ..port };
+                (self.transport, Target::Qp(port, qp))
             }
             target => (self.transport, target),
         }
@@ -95,7 +98,7 @@ impl DatagramAddress {
             Some(lid) => (LinkLayer::InfiniBand, lid.strip_prefix("lid")?.parse().ok()?),
             None => (LinkLayer::Ethernet, 0),
         };
-        let port = Address { link_layer, lid: Lid(lid), gid: ip.into() };
+        let port = Address { link_layer, lid: Lid(lid), gid: ip.into(), requires_grh: false };
         fields.next().is_none().then(|| Self::of_qp(transport, port, QpNumber::new(qp)))
     }
 }
@@ -157,7 +160,12 @@ mod tests {
     use super::*;
 
     fn port(link_layer: LinkLayer, lid: u16, gid: &str) -> Address {
-        Address { link_layer, lid: Lid(lid), gid: gid.parse::<IpAddr>().unwrap().into() }
+        Address {
+            link_layer,
+            lid: Lid(lid),
+            gid: gid.parse::<IpAddr>().unwrap().into(),
+            requires_grh: false,
+        }
     }
 
     #[test]

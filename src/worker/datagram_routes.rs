@@ -58,7 +58,7 @@ mod tests {
 
     fn port(number: usize) -> Address {
         let gid = Gid((number as u128).to_be_bytes());
-        Address { link_layer: LinkLayer::Ethernet, lid: Lid(0), gid }
+        Address { link_layer: LinkLayer::Ethernet, lid: Lid(0), gid, requires_grh: false }
     }
 
     #[test]
