@@ -1,5 +1,6 @@
 //! Whole nodes in the simulator: at scale, on bad networks, and on adapters that fail.
 
+mod chaos;
 mod faults;
 mod limits;
 mod networks;
