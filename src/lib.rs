@@ -49,3 +49,8 @@ pub use key::SharedKey;
 pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
 pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};
 pub use worker::{DatagramAddress, SendToError};
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+struct Manual;
