@@ -58,6 +58,16 @@ impl Backlog {
         Some(Unsent { total_len: (header >> 32) as usize, rest: &bytes[..header as u32 as usize] })
     }
 
+    /// Offers whole messages from the front, and removes each that is taken.
+    #[inline]
+    pub fn take_while(&mut self, mut take: impl FnMut(&[u8]) -> bool) {
+        while let Some(message) = self.front().filter(Unsent::is_whole)
+            && take(message.rest)
+        {
+            self.start += ENTRY_HEADER_LEN + message.rest.len();
+        }
+    }
+
     /// Leaves only the last `left` bytes of the first message, or with `None` nothing of it.
     #[inline]
     pub fn shorten_front(&mut self, left: Option<usize>) {

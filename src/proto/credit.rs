@@ -142,7 +142,7 @@ impl Credits {
     }
 
     /// Accounts for a packet from the peer.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, flow: Flow, pool: &mut CreditPool) -> Result<(), Overdrawn> {
         self.available = self.available.saturating_add(flow.credits.into());
         self.may_send_control |= flow.control_seen;

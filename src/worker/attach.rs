@@ -105,7 +105,13 @@ impl Worker {
         let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
         let credits =
             Credits::open(&mut self.outlets.ports[attachment.port.0].pools[kind as usize]);
-        connection.link = Some(Link::new(token, qp, credits, attachment));
+        connection.link = Some(Link::new(
+            token,
+            qp,
+            &self.outlets.ports[attachment.port.0].queue,
+            credits,
+            attachment,
+        ));
         connection.max_message_len = attachment.info.max_message_len;
         connection.info = Some(Box::new(attachment.info.clone()));
         self.agenda.mark_due(connection);

@@ -1,5 +1,6 @@
 //! One connection's way onto a queue: frames into packets, and packets into sends.
 
+use verbline_transport::copy_short;
 use verbline_transport::queue::{Destination, QpId, Queue, SendBuffer, SendTag};
 use zerocopy::IntoBytes;
 
@@ -7,7 +8,7 @@ use super::spares::{Spares, StoredPacket};
 use crate::QpKind;
 use crate::control::mail::{Attachment, Origin, PortIndex};
 use crate::environment::Environment;
-use crate::proto::backlog::Unsent;
+use crate::proto::backlog::{Backlog, Unsent};
 use crate::proto::credit::Credits;
 use crate::proto::reliable::{Reliable, WINDOW};
 use crate::wire::packet::{FRAME_HEADER_LEN, Flow, FrameKind, PACKET_HEADER_LEN, PacketHeader};
@@ -24,7 +25,12 @@ pub(super) struct Outlet<'a> {
     pub spares: &'a mut Spares,
     pub environment: &'a dyn Environment,
     pub packing: bool,
+    pub inline_packet: &'a mut InlinePacket,
 }
+
+/// Where a packet is put together if the device will copy it during the post.
+#[repr(align(64))]
+pub(super) struct InlinePacket(pub [u8; 192]);
 
 /// Whose a send is, and how many messages its success confirms.
 #[derive(Clone, Copy)]
@@ -60,7 +66,7 @@ impl OpenPacket {
     }
 
     /// Nothing is added if `fill` panics.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, kind: FrameKind, body_len: usize, fill: impl FnOnce(&mut [u8])) {
         let end = self.len + FRAME_HEADER_LEN + body_len;
         let (header, body) = self.buffer.bytes_mut()[self.len..end].split_at_mut(FRAME_HEADER_LEN);
@@ -83,6 +89,10 @@ pub(super) struct Link {
     peer_token: Token,
     headers_len: usize,
     packet_len: usize,
+    /// The longest packet that can be sent inline.
+    inline_len: usize,
+    /// The last packet was full of small messages, so the next probably will be.
+    streaming: bool,
     /// UD only.
     pub reliable: Option<Box<Reliable<StoredPacket>>>,
     /// Sends that the queue has accepted and not retired.
@@ -95,7 +105,13 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(token: Token, qp: QpId, credits: Credits, attachment: &Attachment) -> Self {
+    pub fn new(
+        token: Token,
+        qp: QpId,
+        queue: &Queue,
+        credits: Credits,
+        attachment: &Attachment,
+    ) -> Self {
         let reliable =
             attachment.sequences.map(|(ours, theirs)| Box::new(Reliable::new(ours, theirs)));
         Self {
@@ -110,6 +126,8 @@ impl Link {
             peer_token: attachment.peer_token,
             headers_len: if reliable.is_some() { DATAGRAM_HEADERS_LEN } else { PACKET_HEADER_LEN },
             packet_len: attachment.max_packet_len,
+            inline_len: queue.max_inline(qp).min(size_of::<InlinePacket>()),
+            streaming: false,
             reliable,
             outstanding: 0,
             starved: false,
@@ -122,6 +140,62 @@ impl Link {
     #[inline]
     pub fn fits_whole(&self, len: usize) -> bool {
         len <= self.packet_len - self.headers_len - FRAME_HEADER_LEN
+    }
+
+    /// Posts a short message at once, in a packet of its own, if nothing is in the way. Otherwise
+    /// it gives `fill` back. This is the path that latency depends on, so it is compiled apart for
+    /// links with and without `UD` reliability.
+    #[inline(always)]
+    pub fn send_inline<const UD: bool, F: FnOnce(&mut [u8])>(
+        &mut self,
+        len: usize,
+        fill: F,
+        outlet: &mut Outlet<'_>,
+    ) -> Result<(), F> {
+        let (credits, reliable) = (&mut self.credits, self.reliable.as_mut().filter(|_| UD));
+        let body = FRAME_HEADER_LEN + if UD { DATAGRAM_HEADERS_LEN } else { PACKET_HEADER_LEN };
+        let clear = self.open.is_none() && body + len <= self.inline_len && credits.can_send();
+        if !clear || reliable.as_ref().is_some_and(|reliable| !reliable.can_send()) {
+            return Err(fill);
+        }
+        let tag = Receipt { connection: self.token, messages: (!UD).into() }.tag();
+        let (mut fill, mut stored) = (Some(fill), None);
+        let packet = &mut outlet.inline_packet.0[..body + len];
+        outlet.queue.send_inline(
+            self.qp,
+            &self.destination,
+            tag,
+            #[inline(always)]
+            || {
+                if let Some(fill) = fill.take() {
+                    fill(&mut packet[body..]);
+                }
+                packet[body - FRAME_HEADER_LEN..body]
+                    .copy_from_slice(&FrameKind::Message.header(len));
+                let header = PacketHeader { token: self.peer_token, flow: credits.spend() };
+                packet[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
+                if let Some(reliable) = reliable {
+                    // The copy for retransmission is filled in once the packet is on its way.
+                    let (header, copy) =
+                        reliable.send(StoredPacket { bytes: Vec::new(), messages: 1 });
+                    stamp(packet, &header);
+                    stored = Some(copy);
+                }
+                packet
+            },
+        );
+        if let Some(fill) = fill {
+            return Err(fill);
+        }
+        if let Some(stored) = stored {
+            *stored = outlet.spares.store(&outlet.inline_packet.0[..body + len], 1);
+        }
+        if let Some(reliable) = self.reliable.as_mut().filter(|_| UD) {
+            reliable.sent_at(|| outlet.environment.now());
+        }
+        self.outstanding += 1;
+        self.packets_sent = self.packets_sent.wrapping_add(1);
+        Ok(())
     }
 
     /// A packet with room for a frame, unless that has to wait for a credit or for the queue.
@@ -145,7 +219,12 @@ impl Link {
 
     #[inline]
     fn begin_packet(&mut self, outlet: &mut Outlet<'_>) -> Option<OpenPacket> {
-        let buffer = self.reserve(outlet)?;
+        let mut buffer = self.reserve(outlet)?;
+        if std::mem::take(&mut self.streaming) {
+            // On shared memory the peer has these lines cached. Small messages would wait for them
+            // one at a time, where this loop asks for many at once.
+            buffer.bytes_mut()[..self.packet_len].iter_mut().step_by(64).for_each(|byte| *byte = 0);
+        }
         Some(OpenPacket { buffer, len: self.headers_len, capacity: self.packet_len, messages: 0 })
     }
 
@@ -156,6 +235,19 @@ impl Link {
         buffer
     }
 
+    /// Moves whole messages from the backlog to the open packet for as long as they fit.
+    #[inline]
+    pub fn pack_from(&mut self, backlog: &mut Backlog, longest: usize) {
+        let Some(packet) = &mut self.open else { return };
+        backlog.take_while(|message| {
+            let fits = message.len() <= longest && packet.fits(message.len());
+            if fits {
+                packet.add(FrameKind::Message, message.len(), |body| copy_short(message, body));
+            }
+            fits
+        });
+    }
+
     /// Writes as much of a message as can go now, and returns how many bytes are left, if any.
     #[inline]
     pub fn write(&mut self, message: Unsent<'_>, outlet: &mut Outlet<'_>) -> Option<usize> {
@@ -164,7 +256,7 @@ impl Link {
             return self.write_fragments(message, outlet);
         }
         let Some(packet) = self.packet_for(len, outlet) else { return Some(len) };
-        packet.add(FrameKind::Message, len, |body| body.copy_from_slice(message.rest));
+        packet.add(FrameKind::Message, len, |body| copy_short(message.rest, body));
         None
     }
 
@@ -199,6 +291,7 @@ impl Link {
     pub fn seal(&mut self, outlet: &mut Outlet<'_>) {
         if let Some(packet) = self.open.take() {
             let flow = self.credits.spend();
+            self.streaming = packet.messages >= 16 && packet.len > packet.capacity / 2;
             self.packets_sent = self.packets_sent.wrapping_add(1);
             self.transmit(packet, flow, outlet);
         }

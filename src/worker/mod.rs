@@ -41,6 +41,7 @@ use self::datagram::Datagrams;
 pub use self::datagram_address::DatagramAddress;
 pub use self::datagram_send::SendToError;
 pub use self::event::{ConnectionId, DeviceEvent, Event};
+use self::link::InlinePacket;
 use self::node::Node;
 use self::port::Port;
 use self::send::Outlets;
@@ -133,6 +134,7 @@ impl Worker {
                 spares: Spares::default(),
                 environment,
                 packing: settings.packing,
+                inline_packet: InlinePacket([0; _]),
             },
             agenda: Agenda::default(),
             settings,

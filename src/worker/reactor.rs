@@ -224,12 +224,27 @@ impl Worker {
         progress
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle_completions(&mut self, port: PortIndex, handler: &mut impl Handler) {
+        loop {
+            let queue = &mut self.outlets.ports[port.0].queue;
+            if let Some(received) = queue.next_received() {
+                self.on_received(port, received, handler);
+            } else if queue.has_events() {
+                self.handle_notices(port, handler);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Whatever the queue has to say besides messages.
+    #[inline(never)]
+    fn handle_notices(&mut self, port: PortIndex, handler: &mut impl Handler) {
         let mut made_room = false;
-        while let Some(event) = self.outlets.ports[port.0].queue.next_event() {
+        while let Some(event) = self.outlets.ports[port.0].queue.next_notice() {
             match event {
-                queue::Event::Received(received) => self.on_received(port, received, handler),
+                queue::Event::Received(_) => unreachable!("a notice is never a message"),
                 queue::Event::Sent { tag, succeeded } => {
                     made_room = true;
                     self.on_sent(tag, succeeded);

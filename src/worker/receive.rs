@@ -5,8 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use verbline_transport::queue::Received;
 use zerocopy::FromBytes;
 
-use super::connection::{Closing, Connection, Phase};
+use super::connection::{Closing, Connection, Connections, Phase};
 use super::link::DATAGRAM_HEADERS_LEN;
+use super::port::Port;
+use super::send::Outlets;
 use super::{ConnectionId, Event, Handler, Worker};
 use crate::control::mail::{Origin, PortIndex};
 use crate::proto::credit::Overdrawn;
@@ -19,21 +21,30 @@ use crate::{Error, ErrorKind, QpKind};
 type Violation = &'static str;
 
 impl Worker {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_received(
         &mut self,
         port: PortIndex,
         received: Received,
         handler: &mut impl Handler,
     ) {
-        let Some((PacketHeader { token, flow }, rest)) = self.authenticate(port, &received) else {
+        let Some((connection, flow, rest)) = authenticate(&mut self.connections, port, &received)
+        else {
             return self.on_unconnected(port, received, handler);
         };
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| match received.kind() == QpKind::Ud.of_queue() {
-                true => self.on_datagram(token, flow, received.payload(), handler),
-                false => self.deliver(token, flow, rest, handler),
-            }));
+        let token = connection.token;
+        let outcome = if received.kind() == QpKind::Ud.of_queue() {
+            catch_unwind(AssertUnwindSafe(|| {
+                self.on_datagram(token, flow, received.payload(), handler)
+            }))
+        } else {
+            match count_packet(connection, &mut self.outlets.ports, flow, rest) {
+                Ok(admitted) => {
+                    catch_unwind(AssertUnwindSafe(|| self.deliver(admitted, rest, handler)))
+                }
+                Err(violation) => Ok(Err(violation)),
+            }
+        };
         self.outlets.ports[port.0].queue.release(received);
         match outcome {
             Ok(Ok(())) => self.after_arrival(token),
@@ -46,26 +57,6 @@ impl Worker {
         }
     }
 
-    /// The packet's header, if it names a connection and came the way that connection's must.
-    #[inline]
-    fn authenticate<'a>(
-        &self,
-        port: PortIndex,
-        received: &'a Received,
-    ) -> Option<(PacketHeader, &'a [u8])> {
-        let (header, rest) = PacketHeader::decode(received.payload())?;
-        let connection =
-            self.connections.get(header.token).filter(|connection| !connection.deaf)?;
-        let link = connection.link.as_ref()?;
-        let genuine = link.port == port
-            && link.kind.of_queue() == received.kind()
-            && match &link.origin {
-                Origin::Through(qp) => received.qp() == *qp,
-                Origin::From(address, qp) => received.datagram()?.source().is(address, *qp),
-            };
-        genuine.then_some((header, rest))
-    }
-
     #[cold]
     fn deafen(&mut self, token: Token, error: Error) {
         if let Some(connection) = self.connections.get_mut(token) {
@@ -75,7 +66,7 @@ impl Worker {
     }
 
     /// Puts a UD packet through reliability, and delivers whatever is then in order.
-    #[inline]
+    #[inline(always)]
     fn on_datagram(
         &mut self,
         token: Token,
@@ -89,21 +80,33 @@ impl Worker {
         let after_header = PacketHeader::decode(datagram).map_or(&[][..], |(_, rest)| rest);
         let (header, frames) =
             SequenceHeader::read_from_prefix(after_header).map_err(|_| "a cut datagram")?;
-        let (spares, environment) = (&mut self.outlets.spares, &self.outlets.environment);
-        let arrival = reliable.receive(
-            &header,
-            frames,
-            || environment.now(),
-            |acknowledged| {
-                connection.confirmed += u64::from(acknowledged.messages);
-                spares.recycle(acknowledged);
-            },
-        );
+        let environment = &self.outlets.environment;
+        let Some((arrival, report)) = reliable.receive(&header, frames, || environment.now())
+        else {
+            self.stray_packets += 1;
+            return Ok(());
+        };
         match arrival {
-            Arrival::InOrder => self.deliver(token, flow, frames, handler)?,
-            Arrival::Early => reliable.hold(&header, spares.store(datagram, 0)),
-            Arrival::Duplicate | Arrival::AckOnly => {}
-            Arrival::Invalid => self.stray_packets += 1,
+            Arrival::InOrder => {
+                let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames)?;
+                self.deliver(admitted, frames, handler)?;
+            }
+            Arrival::Early => reliable.hold(&header, self.outlets.spares.store(datagram, 0)),
+            Arrival::Duplicate | Arrival::AckOnly | Arrival::Invalid => {}
+        }
+        if let Some(Connection { link: Some(link), confirmed, .. }) =
+            self.connections.get_mut(token)
+            && let Some(reliable) = &mut link.reliable
+        {
+            let Outlets { spares, environment, .. } = &mut self.outlets;
+            reliable.acknowledge(
+                &report,
+                || environment.now(),
+                |acknowledged| {
+                    *confirmed += u64::from(acknowledged.messages);
+                    spares.recycle(acknowledged);
+                },
+            );
         }
         while let Some(connection) = self.connections.get_mut(token)
             && let Some(held) =
@@ -124,20 +127,20 @@ impl Worker {
         frames: &[u8],
         handler: &mut impl Handler,
     ) -> Result<(), Violation> {
-        self.deliver(token, flow, frames, handler)
+        let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
+        let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames)?;
+        self.deliver(admitted, frames, handler)
     }
 
-    /// Takes in the next packet of a connection.
-    #[inline]
+    /// Gives the program the frames of a connection's next packet.
+    #[inline(always)]
     fn deliver(
         &mut self,
-        token: Token,
-        flow: Flow,
+        Admitted { token, first, mut longest }: Admitted,
         mut frames: &[u8],
         handler: &mut impl Handler,
     ) -> Result<(), Violation> {
-        let mut longest = self.count_packet(token, flow, frames)?;
-        if self.connections.get(token).is_some_and(Connection::awaits_first_packet) {
+        if first {
             self.open(token, handler);
         }
         let (connection, mut messages) = (ConnectionId(token), 0);
@@ -158,29 +161,6 @@ impl Worker {
         Ok(())
     }
 
-    /// Settles a packet's credits. Returns the longest whole message that may come next, if any.
-    #[inline]
-    fn count_packet(
-        &mut self,
-        token: Token,
-        flow: Flow,
-        frames: &[u8],
-    ) -> Result<Option<usize>, Violation> {
-        let Some(connection) = self.connections.get_mut(token) else { return Ok(None) };
-        let Some(link) = &mut connection.link else { return Ok(None) };
-        if flow.control && !frames.is_empty() {
-            return Err("frames in a control packet");
-        }
-        let port = &mut self.outlets.ports[link.port.0];
-        let pool = &mut port.pools[link.kind as usize];
-        link.credits.receive(flow, pool).map_err(|Overdrawn| "a packet without a credit")?;
-        link.packets_received = link.packets_received.wrapping_add((!flow.control).into());
-        if flow.hungry {
-            port.feed(link.kind);
-        }
-        Ok(connection.longest_expected())
-    }
-
     #[cold]
     fn open(&mut self, token: Token, handler: &mut impl Handler) {
         let Some(connection) = self.connections.get_mut(token) else { return };
@@ -193,7 +173,7 @@ impl Worker {
         handler(self, Event::Connected { connection: ConnectionId(token) });
     }
 
-    /// Any frame but a whole message in its place. Returns as [`Self::count_packet`] does.
+    /// Any frame but a whole message in its place. Returns the longest that may come next, if any.
     #[inline(never)]
     fn on_rare_frame(
         &mut self,
@@ -270,4 +250,53 @@ impl Worker {
         }
         self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
     }
+}
+
+/// The packet's connection, flow and the rest, if it came the way that connection's must.
+#[inline(always)]
+fn authenticate<'c, 'p>(
+    connections: &'c mut Connections,
+    port: PortIndex,
+    received: &'p Received,
+) -> Option<(&'c mut Connection, Flow, &'p [u8])> {
+    let (header, rest) = PacketHeader::decode(received.payload())?;
+    let connection = connections.get_mut(header.token).filter(|connection| !connection.deaf)?;
+    let link = connection.link.as_ref()?;
+    let genuine = link.port == port
+        && link.kind.of_queue() == received.kind()
+        && match &link.origin {
+            Origin::Through(qp) => received.qp() == *qp,
+            Origin::From(address, qp) => received.datagram()?.is_from(address, *qp),
+        };
+    genuine.then_some((connection, header.flow, rest))
+}
+
+/// A packet whose credit is settled, and what delivering it needs to know.
+struct Admitted {
+    token: Token,
+    first: bool,
+    /// The longest whole message that may come next, if any.
+    longest: Option<usize>,
+}
+
+#[inline(always)]
+fn count_packet(
+    connection: &mut Connection,
+    ports: &mut [Port],
+    flow: Flow,
+    frames: &[u8],
+) -> Result<Admitted, Violation> {
+    let link = connection.link.as_mut().ok_or("a packet before the set-up")?;
+    if flow.control && !frames.is_empty() {
+        return Err("frames in a control packet");
+    }
+    let port = &mut ports[link.port.0];
+    let pool = &mut port.pools[link.kind as usize];
+    link.credits.receive(flow, pool).map_err(|Overdrawn| "a packet without a credit")?;
+    link.packets_received = link.packets_received.wrapping_add((!flow.control).into());
+    if flow.hungry {
+        port.feed(link.kind);
+    }
+    let (first, longest) = (connection.awaits_first_packet(), connection.longest_expected());
+    Ok(Admitted { token: connection.token, first, longest })
 }

@@ -4,8 +4,10 @@
 //! for the next poll or flush, never for a timer. What finds no credit or buffer waits in the
 //! connection's backlog.
 
+use verbline_transport::copy_short;
+
 use super::connection::{Closing, Connection, Phase};
-use super::link::{Link, OpenPacket, Outlet};
+use super::link::{InlinePacket, Link, OpenPacket, Outlet};
 use super::port::Port;
 use super::spares::Spares;
 use super::{ConnectionId, Worker};
@@ -20,16 +22,18 @@ pub(super) struct Outlets {
     pub spares: Spares,
     pub environment: std::sync::Arc<dyn Environment>,
     pub packing: bool,
+    pub inline_packet: InlinePacket,
 }
 
 impl Outlets {
-    #[inline]
+    #[inline(always)]
     pub fn of(&mut self, link: &Link) -> Outlet<'_> {
         Outlet {
             queue: &mut self.ports[link.port.0].queue,
             spares: &mut self.spares,
             environment: &*self.environment,
             packing: self.packing,
+            inline_packet: &mut self.inline_packet,
         }
     }
 
@@ -52,11 +56,11 @@ impl Worker {
     #[inline]
     pub fn send(&mut self, connection: ConnectionId, message: &[u8]) -> Result<(), SendError> {
         if let Some((packet, accepted)) = self.open_packet(connection.0, message.len()) {
-            packet.add(FrameKind::Message, message.len(), |body| body.copy_from_slice(message));
+            packet.add(FrameKind::Message, message.len(), |body| copy_short(message, body));
             *accepted += 1;
             return Ok(());
         }
-        self.send_unpacked(connection.0, message)
+        self.send_alone(connection.0, message)
     }
 
     /// Like [`send`](Self::send), but `fill` writes the `len` bytes straight into the buffer that
@@ -81,6 +85,7 @@ impl Worker {
             *accepted += 1;
             return Ok(());
         }
+        let Err(fill) = self.send_first(token, len, fill) else { return Ok(()) };
         let connection = admit(self.connections.get_mut(token), len, self.settings.send_backlog)?;
         let link = connection.link.as_mut().filter(|link| link.fits_whole(len));
         let packet = link.filter(|_| connection.backlog.is_empty()).and_then(|link| {
@@ -116,7 +121,7 @@ impl Worker {
 
     /// The packet being packed, if this message may join it. While there is one, the backlog is
     /// empty and the connection takes messages.
-    #[inline]
+    #[inline(always)]
     fn open_packet(&mut self, token: Token, len: usize) -> Option<(&mut OpenPacket, &mut u64)> {
         let connection = self.connections.get_mut(token)?;
         let packet = connection.link.as_mut()?.open.as_mut()?;
@@ -125,6 +130,45 @@ impl Worker {
         (allowed && packet.fits(len)).then_some((packet, &mut connection.accepted))
     }
 
+    #[inline(never)]
+    fn send_alone(&mut self, token: Token, message: &[u8]) -> Result<(), SendError> {
+        let first = self.send_first(
+            token,
+            message.len(),
+            #[inline(always)]
+            |body| copy_short(message, body),
+        );
+        first.or_else(|_| self.send_unpacked(token, message))
+    }
+
+    /// Posts a short message if it is the first since the last poll, or else gives `fill` back.
+    #[inline(always)]
+    fn send_first<F: FnOnce(&mut [u8])>(
+        &mut self,
+        token: Token,
+        len: usize,
+        fill: F,
+    ) -> Result<(), F> {
+        let Some(connection) = self.connections.get_mut(token) else { return Err(fill) };
+        let clear = connection.backlog.is_empty() && connection.takes_messages();
+        let first = connection.last_prompt_turn != self.turn;
+        let Some(link) = connection.link.as_mut().filter(|_| first) else { return Err(fill) };
+        let mut outlet = self.outlets.of(link);
+        outlet.queue.expect_send();
+        if !clear || len > connection.max_message_len {
+            return Err(fill);
+        }
+        match link.reliable.is_some() {
+            true => link.send_inline::<true, _>(len, fill, &mut outlet)?,
+            false => link.send_inline::<false, _>(len, fill, &mut outlet)?,
+        }
+        connection.accepted += 1;
+        connection.last_prompt_turn = self.turn;
+        self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
+        Ok(())
+    }
+
+    #[inline(never)]
     fn send_unpacked(&mut self, token: Token, message: &[u8]) -> Result<(), SendError> {
         let len = message.len();
         let connection = admit(self.connections.get_mut(token), len, self.settings.send_backlog)?;
@@ -248,6 +292,9 @@ fn write_out(connection: &mut Connection, outlet: &mut Outlet<'_>) -> Result<boo
         connection.backlog.shorten_front(left);
         if left.is_some() {
             break;
+        }
+        if outlet.packing {
+            link.pack_from(&mut connection.backlog, connection.max_message_len);
         }
     }
     if connection.closing == Closing::Queued

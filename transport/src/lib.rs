@@ -2,6 +2,7 @@
 //!
 //! This package is internal and has no stable interface: depend on `verbline` instead.
 
+mod copy;
 pub mod device;
 mod mailbox;
 mod mapping;
@@ -11,6 +12,7 @@ mod signal;
 pub mod soft;
 pub mod verbs;
 
+pub use copy::copy_short;
 pub use mailbox::Mailbox;
 pub use random::fill_random;
 pub use signal::Signal;

@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use self::receiver::Receiver;
 use self::sender::{Sender, Transmission};
-use crate::wire::sequence::{PureAck, SequenceHeader};
+use crate::wire::sequence::{PureAck, Report, SequenceHeader};
 
 /// The most packets that either side keeps for one direction: one per bit of a selective ACK.
 pub(crate) const WINDOW: usize = u128::BITS as usize;
@@ -71,7 +71,7 @@ impl<T> Reliable<T> {
     /// # Panics
     ///
     /// If [`WINDOW`] packets are in flight, which [`can_send`](Self::can_send) rules out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(&mut self, packet: T) -> (SequenceHeader, &mut T) {
         stamp(self.sender.send(packet), &mut self.receiver)
     }
@@ -83,26 +83,52 @@ impl<T> Reliable<T> {
         self.sender.sent_at(&|| *now);
     }
 
-    /// Takes in a datagram, and hands the packets that it acknowledges to `on_acked`, in order.
-    /// Seldom asks for the time unless packets are being lost.
-    #[inline]
+    /// Takes in a datagram, or returns `None` if it is invalid. Pass its report to
+    /// [`acknowledge`](Self::acknowledge) before the next; that can wait until it is delivered.
+    #[inline(always)]
     pub(crate) fn receive(
+        &mut self,
+        header: &SequenceHeader,
+        rest: &[u8],
+        now: impl Fn() -> Instant,
+    ) -> Option<(Arrival, Report)> {
+        let arrival = self.receiver.classify(header);
+        let report = header
+            .report(rest)
+            .filter(|report| arrival != Arrival::Invalid && self.sender.admits(report))?;
+        if arrival != Arrival::AckOnly {
+            self.receiver.record(header, arrival, &now);
+        }
+        Some((arrival, report))
+    }
+
+    /// Hands the packets that a report acknowledges to `on_acked`, in order. Seldom asks for the
+    /// time unless packets are being lost.
+    #[inline]
+    pub(crate) fn acknowledge(
+        &mut self,
+        report: &Report,
+        now: impl FnOnce() -> Instant,
+        on_acked: impl FnMut(T),
+    ) {
+        let now = LazyCell::new(now);
+        self.sender.acknowledge(report, &|| *now, on_acked);
+    }
+
+    /// Both steps at once.
+    #[cfg(test)]
+    fn take_in(
         &mut self,
         header: &SequenceHeader,
         rest: &[u8],
         now: impl FnOnce() -> Instant,
         on_acked: impl FnMut(T),
     ) -> Arrival {
-        let arrival = self.receiver.classify(header);
-        let report = match header.report(rest) {
-            Some(report) if arrival != Arrival::Invalid && self.sender.admits(&report) => report,
-            _ => return Arrival::Invalid,
-        };
         let now = LazyCell::new(now);
-        self.sender.acknowledge(&report, &|| *now, on_acked);
-        if arrival != Arrival::AckOnly {
-            self.receiver.record(header, arrival, &|| *now);
-        }
+        let Some((arrival, report)) = self.receive(header, rest, || *now) else {
+            return Arrival::Invalid;
+        };
+        self.acknowledge(&report, || *now, on_acked);
         arrival
     }
 
@@ -175,7 +201,7 @@ impl<T> Reliable<T> {
 }
 
 /// Builds the header for a transmission, with an acknowledgement riding on it.
-#[inline]
+#[inline(always)]
 fn stamp<'a, T>(
     transmission: Transmission<'a, T>,
     receiver: &mut Receiver<T>,
@@ -197,5 +223,6 @@ fn offset(base: u32, sequence: u32) -> Option<usize> {
 /// Moves a bitmap's origin forward by `packets`, which may be the whole window.
 #[inline]
 fn slide(bitmap: u128, packets: usize) -> u128 {
-    bitmap.unbounded_shr(packets as u32)
+    // A 128-bit shift is slow, and without loss there is nothing to shift.
+    if bitmap == 0 { 0 } else { bitmap.unbounded_shr(packets as u32) }
 }

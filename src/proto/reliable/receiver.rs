@@ -37,7 +37,7 @@ impl<T> Receiver<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn classify(&self, header: &SequenceHeader) -> Arrival {
         if header.is_ack_only() {
             return Arrival::AckOnly;
@@ -45,14 +45,14 @@ impl<T> Receiver<T> {
         match offset(self.next, header.sequence()) {
             None => Arrival::Duplicate,
             Some(WINDOW..) => Arrival::Invalid,
-            Some(index) if self.present >> index & 1 != 0 => Arrival::Duplicate,
+            Some(index) if super::slide(self.present, index) & 1 != 0 => Arrival::Duplicate,
             Some(0) => Arrival::InOrder,
             Some(_) => Arrival::Early,
         }
     }
 
     /// Notes a valid, sequenced packet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn record(
         &mut self,
         header: &SequenceHeader,
@@ -90,15 +90,18 @@ impl<T> Receiver<T> {
         if self.present & 1 == 0 { None } else { self.advance() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) -> Option<T> {
         self.next = self.next.wrapping_add(1);
         self.present >>= 1;
         self.held.pop_front().flatten()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn report(&self) -> Report {
+        if self.present == 0 {
+            return Report { cumulative: self.next, selective: 0, echo: Some(self.last_serial) };
+        }
         // A reply can leave while packets are deliverable but still held.
         let ready = self.present.trailing_ones();
         Report {

@@ -115,7 +115,7 @@ impl<T> Sender<T> {
         self.slots.len() < WINDOW && claimed < self.congestion.window()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, packet: T) -> Transmission<'_, T> {
         let index = self.slots.len();
         assert!(index < WINDOW, "sent into a full window");
@@ -125,7 +125,7 @@ impl<T> Sender<T> {
         self.transmit(index, self.congestion.is_pressed(self.in_network()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, index: usize, urgent: bool) -> Transmission<'_, T> {
         self.latest.0 += 1;
         let slot = &mut self.slots[index];
@@ -169,7 +169,7 @@ impl<T> Sender<T> {
     }
 
     /// Whether `report` speaks only of packets that were sent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admits(&self, report: &Report) -> bool {
         let Some(acked) = offset(self.oldest, report.cumulative) else { return true };
         let Some(left) = self.slots.len().checked_sub(acked) else { return false };

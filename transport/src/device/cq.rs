@@ -30,7 +30,7 @@ macro_rules! dispatch {
 }
 
 impl CompletionQueue for Cq {
-    #[inline]
+    #[inline(always)]
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
         // SAFETY: the caller's promise is the one that the device needs.
         unsafe { dispatch!(&mut self.0, cq => cq.post_send(qp, list)) }
@@ -52,7 +52,7 @@ impl CompletionQueue for Cq {
         unsafe { dispatch!(&mut self.0, cq => cq.post_srq_recv(srq, list)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
         dispatch!(&mut self.0, cq => cq.poll(out))
     }
@@ -60,6 +60,11 @@ impl CompletionQueue for Cq {
     #[inline]
     fn expedite(&mut self) {
         dispatch!(&mut self.0, cq => cq.expedite());
+    }
+
+    #[inline(always)]
+    fn expect_send(&self) {
+        dispatch!(&self.0, cq => cq.expect_send());
     }
 
     fn arm(&mut self) -> Result<()> {

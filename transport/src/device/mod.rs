@@ -238,6 +238,9 @@ pub trait CompletionQueue: Send {
     /// was emptied.
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize>;
 
+    /// A hint that a send is likely within tens of nanoseconds.
+    fn expect_send(&self) {}
+
     /// Has the next poll report every finished send. A device may otherwise put that off for
     /// some polls, where looking costs latency.
     fn expedite(&mut self) {}

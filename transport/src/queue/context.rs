@@ -55,12 +55,10 @@ impl Context {
 
     #[inline]
     pub fn decode(WrId(bits): WrId) -> Option<Self> {
-        let kind = match bits >> (SLOT_BITS + GENERATION_BITS + INDEX_BITS) {
-            1 => Kind::Send,
-            2 => Kind::Receive,
-            3 => Kind::Marker,
-            _ => return None,
-        };
+        let code = bits >> (SLOT_BITS + GENERATION_BITS + INDEX_BITS);
+        let kind = [Kind::Receive, Kind::Send, Kind::Marker]
+            .into_iter()
+            .find(|&kind| kind as u64 == code)?;
         let owner = Key {
             slot: (bits >> (GENERATION_BITS + INDEX_BITS)) as u32 % SLOTS as u32,
             generation: (bits >> INDEX_BITS) as u32 & LAST_GENERATION,

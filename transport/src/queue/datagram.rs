@@ -29,15 +29,6 @@ pub struct Source {
     pub qp: QpNumber,
 }
 
-impl Source {
-    /// Whether this is the QP `qp` on the port `address`.
-    #[inline]
-    pub fn is(&self, address: &Address, qp: QpNumber) -> bool {
-        let by_lid = || address.link_layer == LinkLayer::InfiniBand && self.lid == address.lid;
-        self.qp == qp && self.gid.map_or_else(by_lid, |gid| gid == address.gid)
-    }
-}
-
 impl<'a> Datagram<'a> {
     /// `received` is as much of the buffer as the completion reports. `None` if that is too short.
     #[inline]
@@ -53,11 +44,23 @@ impl<'a> Datagram<'a> {
     }
 
     /// Who sent it.
-    #[inline]
+    #[inline(always)]
     pub fn source(&self) -> Source {
         let Completion { has_grh, source_lid, source_qp, .. } = *self.completion;
         let gid = has_grh.then(|| self.gid_at(8, IPV4_HEADER + 12));
         Source { gid, lid: source_lid, qp: source_qp }
+    }
+
+    /// Whether it came from the QP `qp` on the port `address`.
+    #[inline(always)]
+    pub fn is_from(&self, address: &Address, qp: QpNumber) -> bool {
+        let Completion { has_grh, source_lid, source_qp, .. } = *self.completion;
+        source_qp == qp
+            && match has_grh {
+                true if self.is_ipv4() => self.source().gid == Some(address.gid),
+                true => self.prefix[8..24] == address.gid.0,
+                false => address.link_layer == LinkLayer::InfiniBand && source_lid == address.lid,
+            }
     }
 
     /// The port or multicast group that it was sent to, if it has a header to say so.
@@ -65,7 +68,6 @@ impl<'a> Datagram<'a> {
         self.completion.has_grh.then(|| self.gid_at(24, IPV4_HEADER + 16))
     }
 
-    #[inline]
     fn gid_at(&self, offset: usize, ipv4_offset: usize) -> Gid {
         if self.is_ipv4() {
             let octets = std::array::from_fn(|index| self.prefix[ipv4_offset + index]);
@@ -77,7 +79,7 @@ impl<'a> Datagram<'a> {
 
     /// The garbage before an IPv4 header may look like IPv6, and an IPv6 source address may look
     /// like the start of an IPv4 header, so a tie is settled by the checksum.
-    #[inline]
+    #[inline(always)]
     fn is_ipv4(&self) -> bool {
         const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
         const UDP: u8 = 17;
@@ -156,8 +158,8 @@ mod tests {
             gid: Gid::default(),
             requires_grh: false,
         };
-        assert!(datagram.source().is(&port, QpNumber::new(17)));
-        assert!(!datagram.source().is(&Address { lid: Lid(8), ..port }, QpNumber::new(17)));
+        assert!(datagram.is_from(&port, QpNumber::new(17)));
+        assert!(!datagram.is_from(&Address { lid: Lid(8), ..port }, QpNumber::new(17)));
         assert!(Datagram::new(&bytes[..GRH_LEN - 1], &completion).is_none());
     }
 }

@@ -31,7 +31,7 @@ pub use self::send::{Destination, QpId, SendBuffer, SendTag};
 use self::send::{List, Sender};
 pub use self::supplier::{Ah, Qp, QpEnd, Srq, Supplier, connect};
 use crate::device::{Completion, CompletionQueue, Cq, CqSpec, Device, DeviceError, EventContext};
-use crate::device::{Purpose, QpAttributes, QpState, Result};
+use crate::device::{Purpose, QpAttributes, QpState, Result, Status, WrId};
 
 /// The longest send on RC and XRC: 8 KiB of payload and room for headers. Not being a power of
 /// two also keeps the buffers' first lines from competing for one cache set.
@@ -182,7 +182,7 @@ impl Queue {
 
     /// Takes one batch of completions from the CQ, unless the last is still being handled.
     /// Returns whether [`next_event`](Self::next_event) has anything to do.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         if !self.draining.is_empty() {
             self.advance_drains();
@@ -197,32 +197,69 @@ impl Queue {
                 Err(cause) => self.break_down(cause),
             }
         }
-        self.batch_handled < self.batch_len || !self.events.is_empty()
+        self.has_events()
     }
 
     /// The next thing that the last poll found.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        loop {
-            if let Some(event) = self.events.pop_front() {
+        while self.has_events() {
+            if let Some(event) =
+                self.next_received().map(Event::Received).or_else(|| self.next_notice())
+            {
                 return Some(event);
             }
-            let completion = *self.batch[..self.batch_len].get(self.batch_handled)?;
-            self.batch_handled += 1;
-            self.swept.completions += 1;
-            match Context::decode(completion.wr_id) {
-                Some(context @ Context { kind: Kind::Receive, .. }) => {
-                    if let Some(received) = self.complete_receive(context, completion) {
-                        return Some(Event::Received(received));
-                    }
-                }
-                Some(context @ Context { kind: Kind::Send, .. }) => {
-                    self.complete_send(context, completion.status);
-                }
-                Some(Context { kind: Kind::Marker, owner, .. }) => self.complete_marker(owner),
-                None => self.counters.stale_completions += 1,
+        }
+        None
+    }
+
+    /// Handles one completion, and returns it if it is a message; anything else is left for
+    /// [`next_event`](Self::next_event). This keeps a message's path short.
+    #[inline(always)]
+    pub fn next_received(&mut self) -> Option<Received> {
+        if !self.events.is_empty() || self.batch_handled == self.batch_len {
+            return None;
+        }
+        let completion = self.batch[self.batch_handled % POLL_BATCH];
+        self.batch_handled += 1;
+        self.swept.completions += 1;
+        match Context::decode(completion.wr_id) {
+            Some(context @ Context { kind: Kind::Receive, .. }) => {
+                self.complete_receive(context, completion)
+            }
+            _ => {
+                self.complete_other(completion.wr_id, completion.status);
+                None
             }
         }
+    }
+
+    #[inline(never)]
+    fn complete_other(&mut self, wr_id: WrId, status: Status) {
+        match Context::decode(wr_id) {
+            Some(context @ Context { kind: Kind::Send, .. }) => self.complete_send(context, status),
+            Some(Context { kind: Kind::Marker, owner, .. }) => self.complete_marker(owner),
+            _ => self.counters.stale_completions += 1,
+        }
+    }
+
+    /// The next event that [`next_received`](Self::next_received) has left, if any. It is never a
+    /// message.
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// Whether anything is left of what the last poll found.
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        self.batch_handled < self.batch_len || !self.events.is_empty()
+    }
+
+    /// See [`CompletionQueue::expect_send`].
+    #[inline(always)]
+    pub fn expect_send(&self) {
+        self.cq.expect_send();
     }
 
     /// See [`CompletionQueue::expedite`].

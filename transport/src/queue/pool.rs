@@ -98,7 +98,7 @@ impl Pool {
     }
 
     /// `None` unless `from` holds such a buffer: a completion's index may be anything.
-    #[inline]
+    #[inline(always)]
     pub fn lend(&mut self, index: BufferIndex, from: Holder) -> Option<Loan> {
         debug_assert_ne!(from, Holder::Borrower);
         let buffer =

@@ -67,7 +67,7 @@ impl Received {
     }
 
     /// What the sender sent.
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> &[u8] {
         match self.kind {
             QpKind::Ud => self.datagram().map_or(&[], |datagram| datagram.payload()),
@@ -76,12 +76,12 @@ impl Received {
     }
 
     /// On UD, the payload with its addressing.
-    #[inline]
+    #[inline(always)]
     pub fn datagram(&self) -> Option<Datagram<'_>> {
         Datagram::new(self.written(), &self.completion).filter(|_| self.kind == QpKind::Ud)
     }
 
-    #[inline]
+    #[inline(always)]
     fn written(&self) -> &[u8] {
         self.loan.bytes().get(..self.completion.len as usize).unwrap_or_default()
     }
@@ -127,12 +127,12 @@ impl Queue {
 
     /// Gives a buffer back. It is posted by [`post_receives`](Self::post_receives), or before
     /// the CQ is next polled.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, received: Received) {
         self.recycle(received.srq.0, received.loan);
     }
 
-    #[inline]
+    #[inline(always)]
     fn recycle(&mut self, owner: Key, loan: Loan) {
         let receiver = self.receivers.get_mut(owner).expect("the buffer is of another queue");
         let (index, span) = receiver.pool.take_back(loan, Holder::Device);
@@ -143,9 +143,14 @@ impl Queue {
     /// Posts the released buffers, as one list for each SRQ.
     #[inline]
     pub fn post_receives(&mut self) {
-        if !std::mem::take(&mut self.has_unposted_receives) {
-            return;
+        if self.has_unposted_receives {
+            self.post_receive_lists();
         }
+    }
+
+    #[inline(never)]
+    fn post_receive_lists(&mut self) {
+        self.has_unposted_receives = false;
         let mut failure = None;
         for receiver in self.receivers.owners_mut().filter(|each| !each.unposted.is_empty()) {
             // SAFETY: the receiver keeps the SRQ alive and `add_srq` checked that it is this
@@ -164,7 +169,7 @@ impl Queue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_receive(
         &mut self,
         Context { owner, index, .. }: Context,

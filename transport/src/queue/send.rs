@@ -9,10 +9,10 @@ use std::sync::Arc;
 use super::context::{Context, INDEX_MASK, Key, Kind};
 use super::drain::Phase;
 use super::pool::{BufferIndex, Holder, Loan};
-use super::supplier::{Ah, QKEY, Qp};
+use super::supplier::{Ah, QKEY, Qp, Supplier};
 use super::{Event, Queue};
 use crate::device::{CompletionQueue, DeviceError, QpHandle, QpNumber, Result, SendRequest, Span};
-use crate::device::{SrqNumber, Status, Target};
+use crate::device::{SrqNumber, Status, Target, WrId};
 
 /// A list is posted once it has this many requests,
 pub(super) const MAX_LIST_LEN: usize = 16;
@@ -42,14 +42,19 @@ pub enum Destination {
 }
 
 impl Destination {
-    #[inline]
+    #[inline(always)]
+    fn address_handle(&self, supplier: &Arc<Supplier>) -> Option<&Arc<Ah>> {
+        let Self::Datagram(ah, _) = self else { return None };
+        assert!(Arc::ptr_eq(&ah.supplier, supplier), "the AH is of another queue");
+        Some(ah)
+    }
+
+    #[inline(always)]
     pub(super) fn target(&self) -> Target {
         match *self {
             Self::Connected => Target::Connected,
             Self::Srq(number) => Target::Srq(number),
-            Self::Datagram(ref ah, qp) => {
-                Target::Datagram { ah: ah.inner.handle(), qp, qkey: QKEY }
-            }
+            Self::Datagram(ref ah, qp) => Target::Datagram { ah: ah.handle, qp, qkey: QKEY },
         }
     }
 }
@@ -89,6 +94,23 @@ pub(super) struct Sender {
     /// The sequence number of the first in `outstanding`.
     oldest: u32,
     pub qp: Arc<Qp>,
+}
+
+impl Sender {
+    /// A broken queue takes nothing: the buffers that it has freed may still be read.
+    #[inline(always)]
+    fn has_slot(&self, free_slots: usize, failure: &Option<DeviceError>) -> bool {
+        matches!(self.phase, Phase::Active)
+            && failure.is_none()
+            && self.slots < self.max_slots
+            && within_share(self.slots, free_slots)
+    }
+
+    #[inline(always)]
+    fn next_wr_id(&self, owner: Key) -> WrId {
+        let index = self.oldest.wrapping_add(self.outstanding.len() as u32);
+        Context { kind: Kind::Send, owner, index }.encode()
+    }
 }
 
 /// Requests for one QP that have yet to be posted.
@@ -147,11 +169,7 @@ impl Queue {
     #[inline]
     pub fn reserve(&mut self, qp: QpId) -> Option<SendBuffer> {
         let sender = self.senders.get_mut(qp.0)?;
-        // Buffers that a broken queue has freed may still be read, so they must not be rewritten.
-        let allowed = matches!(sender.phase, Phase::Active)
-            && self.failure.is_none()
-            && sender.slots < sender.max_slots
-            && within_share(sender.slots, self.free_slots)
+        let allowed = sender.has_slot(self.free_slots, &self.failure)
             && within_share(sender.buffers, self.free_buffers.len());
         if !allowed {
             self.make_room();
@@ -194,13 +212,7 @@ impl Queue {
             self.cancel(buffer);
             return self.events.push_back(Event::Sent { tag, succeeded: false });
         };
-        let ah = match to {
-            Destination::Datagram(ah, _) => {
-                assert!(Arc::ptr_eq(&ah.supplier, &self.supplier), "the AH is of another queue");
-                Some(Arc::clone(ah))
-            }
-            Destination::Connected | Destination::Srq(_) => None,
-        };
+        let ah = to.address_handle(&self.supplier).cloned();
         assert!(len <= buffer.loan.bytes().len(), "the send is longer than its buffer");
         let (index, whole) = self.send_pool.take_back(buffer.loan, Holder::Device);
         let inline = len <= sender.max_inline as usize;
@@ -208,13 +220,13 @@ impl Queue {
             sender.buffers -= 1;
             self.list.inlined.push(index);
         }
-        let sequence = sender.oldest.wrapping_add(sender.outstanding.len() as u32);
+        let wr_id = sender.next_wr_id(owner);
         let buffer = (!inline).then_some(index);
         sender.outstanding.push_back(Outstanding { tag, buffer, _ah: ah });
         self.list.qp = Some(owner);
         self.list.bytes += len;
         self.list.requests.push(SendRequest {
-            wr_id: Context { kind: Kind::Send, owner, index: sequence }.encode(),
+            wr_id,
             span: Span { len: len as u32, ..whole },
             target: to.target(),
             signalled: false,
@@ -223,6 +235,51 @@ impl Queue {
         if self.list.requests.len() == MAX_LIST_LEN || self.list.bytes >= MAX_LIST_BYTES {
             self.post_sends();
         }
+    }
+
+    /// The longest payload that [`send_inline`](Self::send_inline) takes on a QP.
+    pub fn max_inline(&self, qp: QpId) -> usize {
+        self.senders.get(qp.0).map_or(0, |sender| sender.max_inline as usize)
+    }
+
+    /// Posts one short send at once, with no buffer and no list. If the QP has no room or a list
+    /// is waiting, it returns false without calling `payload`.
+    #[inline(always)]
+    pub fn send_inline<'a>(
+        &mut self,
+        QpId(owner): QpId,
+        to: &Destination,
+        tag: SendTag,
+        payload: impl FnOnce() -> &'a [u8],
+    ) -> bool {
+        let Some(sender) = self.senders.get_mut(owner) else { return false };
+        if self.list.qp.is_some() || !sender.has_slot(self.free_slots, &self.failure) {
+            return false;
+        }
+        let (ah, payload) = (to.address_handle(&self.supplier), payload());
+        assert!(payload.len() <= sender.max_inline as usize, "the send is too long to be inline");
+        let request = SendRequest {
+            wr_id: sender.next_wr_id(owner),
+            span: Span {
+                start: payload.as_ptr().cast_mut(),
+                len: payload.len() as u32,
+                ..Span::EMPTY
+            },
+            target: to.target(),
+            signalled: true,
+            inline: true,
+        };
+        // SAFETY: the sender keeps the QP alive, and from here on the address handle, both checked
+        // to be this CQ's. The payload is only read, and only during the call.
+        let outcome = unsafe { self.cq.post_send(sender.handle, &[request]) };
+        sender.outstanding.push_back(Outstanding { tag, buffer: None, _ah: ah.cloned() });
+        sender.slots += 1;
+        self.free_slots -= 1;
+        self.counters.posts += 1;
+        if let Err(error) = outcome {
+            self.fail_qp(owner, || error.cause.to_string());
+        }
+        true
     }
 
     /// Hands the waiting list to the device.

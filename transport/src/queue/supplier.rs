@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::{Budget, Charge, Plan, SRQ_SLOT_BYTES, SendSlot};
 use super::{Destination, QpKind};
-use crate::device::{AckTimeout, Address, AddressHandle, DeviceError, EventContext, Factory};
+use crate::device::{
+    AckTimeout, Address, AddressHandle, AhHandle, DeviceError, EventContext, Factory,
+};
 use crate::device::{LocalPort, Membership, Memory, Mtu, Path, Psn, Purpose, QKey, QpAttributes};
 use crate::device::{QpNumber, QpSpec, QpState, QpType, QueuePair, Receives, Result, Retries};
 use crate::device::{RnrTimer, SharedReceiveQueue, SrqNumber, SrqSpec};
@@ -123,7 +125,8 @@ impl Supplier {
 
     /// Resolves a path for datagrams.
     pub fn create_ah(self: &Arc<Self>, path: &Path) -> Result<Arc<Ah>> {
-        Ok(Arc::new(Ah { inner: self.factory.create_ah(path)?, supplier: Arc::clone(self) }))
+        let inner = self.factory.create_ah(path)?;
+        Ok(Arc::new(Ah { handle: inner.handle(), _inner: inner, supplier: Arc::clone(self) }))
     }
 
     pub(super) fn allocate(
@@ -184,6 +187,7 @@ impl Srq {
 /// An address handle made for one queue. Each send holds it until it is retired.
 #[derive(Debug)]
 pub struct Ah {
-    pub(super) inner: Box<dyn AddressHandle>,
+    pub(super) handle: AhHandle,
+    _inner: Box<dyn AddressHandle>,
     pub(super) supplier: Arc<Supplier>,
 }

@@ -16,6 +16,11 @@ use crate::mapping::Mapping;
 /// The longest inline send.
 pub(crate) const MAX_INLINE: usize = 56;
 
+/// Where looking for finished sends costs latency, it waits until this many are out,
+pub(crate) const BATCH_OF_SENDS: usize = 16;
+/// or for this many rounds of an engine's chores, which take longer than a round trip.
+pub(crate) const BATCH_PATIENCE: u32 = 32;
+
 /// The longest message.
 pub(crate) const MAX_MESSAGE: usize = 512 << 10;
 
@@ -195,6 +200,20 @@ pub(crate) trait Incoming {
 /// The engine's receiving half, as a link sees it.
 pub(crate) trait Responder {
     fn accept(&mut self, packet: &impl Incoming) -> Verdict;
+
+    /// A shorter way to deliver a short packet to an SRQ when nothing is amiss. If it returns
+    /// false it has done nothing, and the packet must go to [`accept`](Self::accept).
+    ///
+    /// # Safety
+    ///
+    /// [`MAX_INLINE`] bytes must be readable at `payload`, and `len` no more than that.
+    unsafe fn accept_short(
+        &mut self,
+        source: &Gid,
+        route: &Route,
+        payload: *const u8,
+        len: usize,
+    ) -> bool;
 }
 
 /// All of one engine's links.
@@ -223,6 +242,20 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// longer than [`MAX_INLINE`] it must stay unchanged until its verdict or withdrawal.
     unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal>;
 
+    /// See [`CompletionQueue::expect_send`](crate::device::CompletionQueue::expect_send).
+    fn expect_send(&self) {}
+
+    /// Gets ready for another short packet like the last, if its link and route are in place.
+    fn prime(&mut self, _hint: LinkHint, _peer: &Peer, _route: &Route) {}
+
+    /// May put such a packet on its way before the engine has so much as looked at its QP.
+    ///
+    /// # Safety
+    ///
+    /// The payload must be readable and at most [`MAX_INLINE`] long. The next call must be the
+    /// [`send`](Self::send) of it, to the peer and on the route that were primed.
+    unsafe fn send_ahead(&mut self, _payload: Span) {}
+
     /// Ends a burst of sends: makes sure that their receivers will notice them.
     fn announce(&mut self);
 
@@ -233,6 +266,9 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// Appends verdicts, in sending order for each peer. Unless `promptly`, a link may put off
     /// looking for them.
     fn settle(&mut self, promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>);
+
+    /// Housekeeping, which goes with each [`settle`](Self::settle) of a poll.
+    fn tend(&mut self) {}
 
     /// Offers `responder` up to about `limit` arrived packets, fairly among peers.
     fn receive(&mut self, limit: usize, responder: &mut impl Responder);

@@ -157,15 +157,23 @@ impl QpStatus {
         self.word.load(Ordering::Acquire) & DESTROYED != 0
     }
 
-    /// Whether this connected QP takes a packet. If so, what to say if there is no buffer.
-    #[inline]
-    pub fn admit(&self, route: &Route) -> Result<RnrTimer, Verdict> {
+    /// Whether this connected QP takes a packet.
+    #[inline(always)]
+    pub fn admits(&self, route: &Route) -> bool {
         let word = self.word.load(Ordering::Acquire);
-        let expected = word >> PEER_SHIFT == peer_bits(route.source, Psn::new(route.key));
-        match STATES[(word & STATE_MASK) as usize] {
-            QpState::Rtr | QpState::Rts if expected => Ok(RnrTimer((word >> RNR_SHIFT) as u8)),
-            QpState::Reset | QpState::Init => Err(Verdict::NotReady),
-            _ => Err(Verdict::Unreachable),
+        let is = |state: QpState| word & STATE_MASK == state as u64;
+        word >> PEER_SHIFT == peer_bits(route.source, Psn::new(route.key))
+            && (is(QpState::Rts) || is(QpState::Rtr))
+    }
+
+    /// The verdict if it does not, and otherwise what to say if there is no buffer.
+    pub fn admit(&self, route: &Route) -> Result<RnrTimer, Verdict> {
+        // Read first, so that a QP which becomes ready just now is asked again, not given up on.
+        let early = matches!(self.state(), QpState::Reset | QpState::Init);
+        match self.admits(route) {
+            true => Ok(RnrTimer((self.word.load(Ordering::Relaxed) >> RNR_SHIFT) as u8)),
+            false if early => Err(Verdict::NotReady),
+            false => Err(Verdict::Unreachable),
         }
     }
 }

@@ -66,8 +66,11 @@ pub fn a_datagram_names_its_sender(profile: Option<Profile>) {
     }
     let [a, b] = &rig.hosts;
     for source in b.arrivals.iter().map(|arrival| arrival.source.unwrap()) {
-        assert!(source.is(&a.port.address, a.number(from)), "{source:?}");
-        assert!(!source.is(&b.port.address, a.number(from)), "{source:?}");
+        assert_eq!(source.qp, a.number(from));
+        match source.gid {
+            Some(gid) => assert_eq!(gid, a.port.address.gid),
+            None => assert_eq!(source.lid, a.port.address.lid),
+        }
     }
     rig.finish();
 }

@@ -92,13 +92,9 @@ impl Sink {
 
 #[inline(always)]
 fn checksum(payload: &[u8]) -> u64 {
-    let (blocks, tail) = payload.as_chunks::<16>();
-    let mut lanes = [0; 16];
-    for block in blocks {
-        lanes = std::array::from_fn(|lane| lanes[lane] ^ block[lane]);
-    }
-    let wide = u128::from_ne_bytes(lanes);
-    tail.iter().fold(wide as u64 ^ (wide >> 64) as u64, |sum, &byte| sum ^ u64::from(byte))
+    let (words, tail) = payload.as_chunks();
+    let sum = words.iter().fold(0, |sum, &word| sum ^ u64::from_ne_bytes(word));
+    tail.iter().fold(sum, |sum, &byte| sum ^ u64::from(byte))
 }
 
 /// Both factors are odd, so even the first byte repeats only after 256 messages or words.

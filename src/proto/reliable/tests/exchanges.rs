@@ -39,7 +39,7 @@ impl Pair {
 
     fn receive(&mut self, to: usize, (header, value): Packet) -> Arrival {
         let clock = Self::clock(&self.clock_reads, self.now);
-        let arrival = self.ends[to].receive(&header, &[], clock, drop);
+        let arrival = self.ends[to].take_in(&header, &[], clock, drop);
         if arrival == Arrival::Early {
             self.ends[to].hold(&header, value);
         }
@@ -49,7 +49,7 @@ impl Pair {
     fn acknowledge(&mut self, from: usize) {
         let ack = self.ends[from].take_ack();
         let (header, rest) = SequenceHeader::read_from_prefix(ack.bytes()).unwrap();
-        assert_eq!(self.ends[from ^ 1].receive(&header, rest, || self.now, drop), Arrival::AckOnly);
+        assert_eq!(self.ends[from ^ 1].take_in(&header, rest, || self.now, drop), Arrival::AckOnly);
     }
 
     fn repeat(&mut self, from: usize) -> Option<Packet> {
@@ -142,7 +142,7 @@ fn one_probe_uncovers_a_lost_tail() {
 fn early_packet_that_was_not_held_is_sent_again() {
     let mut pair = Pair::new();
     let [first, second] = [0, 1].map(|value| pair.send(0, value));
-    assert_eq!(pair.ends[1].receive(&second.0, &[], || pair.now, drop), Arrival::Early);
+    assert_eq!(pair.ends[1].take_in(&second.0, &[], || pair.now, drop), Arrival::Early);
     assert_eq!(pair.receive(1, first), Arrival::InOrder);
     pair.acknowledge(1);
     pair.wait(0);

@@ -57,7 +57,7 @@ fn survive(steps: Vec<Step>) {
                 let words = [sequence, acked.wrapping_add_signed(ack), control];
                 let bytes = words.map(u32::to_le_bytes);
                 let header = SequenceHeader::read_from_bytes(bytes.as_flattened()).unwrap();
-                match end.receive(&header, &rest, || now, |packet| count(&mut acked, packet)) {
+                match end.take_in(&header, &rest, || now, |packet| count(&mut acked, packet)) {
                     Arrival::InOrder => count(&mut delivered, sequence),
                     Arrival::Early => end.hold(&header, sequence),
                     Arrival::Duplicate | Arrival::AckOnly | Arrival::Invalid => {}
@@ -106,7 +106,7 @@ fn impossible_header_is_refused_and_changes_nothing() {
     for (sequence, cumulative, selective) in [(0, 3, 0), (0, 0, 2), (0, 1, 1), (128, 1, 0)] {
         let report = Report { cumulative, selective, echo: Some(0) };
         let header = SequenceHeader::data(sequence, 1, true, report);
-        assert_eq!(end.receive(&header, &[], Instant::now, drop), Arrival::Invalid);
+        assert_eq!(end.take_in(&header, &[], Instant::now, drop), Arrival::Invalid);
         assert!(end.in_flight() == 2 && !end.ack_pending());
     }
 }

@@ -182,7 +182,7 @@ impl Network {
         };
         let (header, rest) = SequenceHeader::read_from_prefix(&datagram.bytes).unwrap();
         let payload = || u64::read_from_bytes(rest).unwrap();
-        match reliable.receive(&header, rest, || now, |packet| count(acked, packet)) {
+        match reliable.take_in(&header, rest, || now, |packet| count(acked, packet)) {
             Arrival::InOrder => count(delivered, payload()),
             Arrival::Early => reliable.hold(&header, payload()),
             Arrival::Duplicate | Arrival::AckOnly => {}

@@ -58,8 +58,12 @@ impl Completions {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, out: &mut [Completion], qps: &mut Table<Qp>) -> Result<usize> {
+        if self.entries.is_empty() && !self.overrun { Ok(0) } else { self.take_some(out, qps) }
+    }
+
+    fn take_some(&mut self, out: &mut [Completion], qps: &mut Table<Qp>) -> Result<usize> {
         if self.overrun {
             return Err(DeviceError::new(libc::EOVERFLOW, "poll a CQ", "it has overrun"));
         }

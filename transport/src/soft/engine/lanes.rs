@@ -14,14 +14,14 @@ use crate::soft::link::{Links, Slot};
 
 /// A send is adopted after one to two of these.
 const PATIENCE: Duration = Duration::from_millis(10);
-const POLLS_PER_LOOK: u32 = 1024;
+const CHORES_PER_LOOK: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct Lanes {
     /// XRC QPs that have had sends outstanding since the last look.
     watched: Vec<Slot>,
     next_look: Option<Instant>,
-    polls: u32,
+    chores: u32,
 }
 
 impl Lanes {
@@ -30,8 +30,8 @@ impl Lanes {
         if self.watched.is_empty() {
             return false;
         }
-        self.polls = self.polls.wrapping_add(1);
-        promptly || self.polls.is_multiple_of(POLLS_PER_LOOK)
+        self.chores = self.chores.wrapping_add(1);
+        promptly || self.chores.is_multiple_of(CHORES_PER_LOOK)
     }
 
     pub fn forget(&mut self, slot: Slot) {

@@ -16,6 +16,7 @@ use std::time::Duration;
 use self::completions::Completions;
 use self::lanes::Lanes;
 use self::queues::{Qp, Srq, Table};
+use self::requester::Primed;
 use self::responder::Receiver;
 use super::device::Home;
 use super::link::{Endpoint, Fabric, Links, Slot, Tag, Verdict};
@@ -25,14 +26,21 @@ use crate::Mailbox;
 use crate::device::{Completion, CompletionQueue, CqSpec, DeviceError, PostError, QpAttributes};
 use crate::device::{QpHandle, QpNumber, QpState, RecvRequest, Result, SendRequest, SrqHandle};
 
+/// The shorter an empty poll, the sooner it notices an arrival.
+const POLLS_PER_CHORES: u32 = 16;
+
 pub(crate) struct Engine<L> {
     links: L,
     queues: Queues,
     /// QPs with sends that no link has taken yet.
     stalled: Vec<Slot>,
     lanes: Lanes,
+    primed: Option<Primed>,
+    /// A QP whose finished datagrams wait to be reported, and for how many chores they have.
+    unreported: Option<(Slot, u32)>,
     verdicts: Vec<(Tag, Verdict)>,
     settle_promptly: bool,
+    polls_until_chores: u32,
     _home: Arc<dyn Any + Send + Sync>,
 }
 
@@ -70,8 +78,11 @@ impl<L: Links> Engine<L> {
             queues,
             stalled: Vec::with_capacity(64),
             lanes: Lanes::default(),
+            primed: None,
+            unreported: None,
             verdicts: Vec::with_capacity(1024),
             settle_promptly: false,
+            polls_until_chores: 1,
             _home: Arc::clone(home) as _,
         }
     }
@@ -83,10 +94,36 @@ impl<L: Links> Engine<L> {
         }
     }
 
+    /// All of a poll but receiving.
+    #[inline(never)]
+    fn do_chores(&mut self) {
+        self.links.tend();
+        self.fail_broken();
+        let promptly = std::mem::take(&mut self.settle_promptly);
+        self.settle(promptly);
+        self.complete_if_due(promptly);
+        if !self.stalled.is_empty() {
+            self.resume_stalled();
+        }
+        if L::WAITS_FOR_POLLS && self.lanes.is_time_to_look(promptly) {
+            self.free_blocked_lanes();
+        }
+        let can_wait = L::WAITS_FOR_POLLS && self.stalled.is_empty();
+        self.polls_until_chores = if can_wait { POLLS_PER_CHORES } else { 1 };
+    }
+
+    fn fail_broken(&mut self) {
+        while let Some(slot) = self.queues.broken.pop() {
+            self.fail(slot);
+        }
+    }
+
     #[cold]
     fn carry_out_commands(&mut self) {
+        self.primed = None;
         // Sends that were delivered before a QP is failed must not be reported as flushed.
         self.settle(true);
+        self.complete_if_due(true);
         for command in self.queues.commands.take() {
             match command {
                 Command::CreateQp(slot, new) => {
@@ -133,7 +170,7 @@ impl<L: Links> Engine<L> {
 }
 
 impl<L: Links> CompletionQueue for Engine<L> {
-    #[inline]
+    #[inline(always)]
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
         self.obey_commands();
         // SAFETY: the caller's promise is the one that this needs.
@@ -163,28 +200,40 @@ impl<L: Links> CompletionQueue for Engine<L> {
         srq.post(list)
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
         self.obey_commands();
-        let room = out.len().saturating_sub(self.queues.completions.len());
-        self.links.receive(room, &mut Receiver(&mut self.queues));
-        while let Some(slot) = self.queues.broken.pop() {
-            self.fail(slot);
+        if !L::WAITS_FOR_POLLS {
+            let room = out.len().saturating_sub(self.queues.completions.len());
+            self.links.receive(room, &mut Receiver::new(&mut self.queues, &mut [], 0));
         }
-        let promptly = std::mem::take(&mut self.settle_promptly);
-        self.settle(promptly);
-        if !self.stalled.is_empty() {
-            self.resume_stalled();
+        self.polls_until_chores -= 1;
+        if self.polls_until_chores == 0 {
+            self.do_chores();
         }
-        if L::WAITS_FOR_POLLS && self.lanes.is_time_to_look(promptly) {
-            self.free_blocked_lanes();
+        let taken = self.queues.completions.take(out, &mut self.queues.qps)?;
+        if !L::WAITS_FOR_POLLS {
+            return Ok(taken);
         }
-        self.queues.completions.take(out, &mut self.queues.qps)
+        // Last, so that nothing stands between an arrival and its poller.
+        let len = out.len();
+        let mut receiver = Receiver::new(&mut self.queues, out, taken);
+        self.links.receive(len - taken, &mut receiver);
+        let filled = receiver.filled;
+        if !self.queues.broken.is_empty() {
+            self.fail_broken();
+        }
+        Ok(filled)
     }
 
     #[inline]
     fn expedite(&mut self) {
-        self.settle_promptly = true;
+        (self.settle_promptly, self.polls_until_chores) = (true, 1);
+    }
+
+    #[inline(always)]
+    fn expect_send(&self) {
+        self.links.expect_send();
     }
 
     fn arm(&mut self) -> Result<()> {
@@ -193,10 +242,11 @@ impl<L: Links> CompletionQueue for Engine<L> {
     }
 
     fn prepare_sleep(&mut self) -> Option<Duration> {
-        if self.queues.completions.len() > 0 || self.queues.commands.has_mail() {
+        self.expedite();
+        let has_completions = self.queues.completions.len() > 0 || self.unreported.is_some();
+        if has_completions || self.queues.commands.has_mail() {
             return Some(Duration::ZERO);
         }
-        self.expedite();
         [self.links.prepare_sleep(), self.next_retry(), self.next_look()]
             .into_iter()
             .flatten()
@@ -209,6 +259,7 @@ impl<L: Links> CompletionQueue for Engine<L> {
 
     fn take_notifications(&mut self) -> Result<()> {
         self.links.take_notifications();
+        self.expedite();
         Ok(())
     }
 }

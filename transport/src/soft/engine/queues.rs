@@ -197,6 +197,17 @@ impl Qp {
         self.first_send.wrapping_add(self.sends.len() as u32)
     }
 
+    #[inline(always)]
+    pub fn takes_datagram(&self, route: &Route) -> bool {
+        let receiving = matches!(self.state, QpState::Rtr | QpState::Rts | QpState::SendError);
+        self.qp_type == QpType::Ud && receiving && self.qkey.0 == route.key
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.next_sequence().wrapping_sub(self.first_held) < self.send_depth
+    }
+
     #[inline]
     pub fn send_mut(&mut self, sequence: u32) -> Option<&mut Wqe> {
         let position = sequence.wrapping_sub(self.first_send) as usize;

@@ -5,8 +5,10 @@ use std::time::Duration;
 use super::completions::Completions;
 use super::queues::{Attempts, Payload, Progress, Qp, Wqe};
 use super::{Engine, no_such_queue};
-use crate::device::{Completion, DeviceError, EventKind, PostError, QpState, QpType};
+use crate::copy::copy_short_raw;
+use crate::device::{Completion, DeviceError, EventKind, Gid, PostError, QpState, QpType};
 use crate::device::{QpNumber, Result, SendRequest, Span, SrqNumber, Status, Target};
+use crate::soft::link::{BATCH_OF_SENDS, BATCH_PATIENCE};
 use crate::soft::link::{Endpoint, LinkHint, Links, MAX_INLINE, MAX_MESSAGE, Outgoing, Peer};
 use crate::soft::link::{Refusal, Route, Service, Slot, Tag, Verdict};
 use crate::soft::multicast::Groups;
@@ -14,16 +16,52 @@ use crate::soft::objects::SoftAh;
 
 const RNR_FOR_EVER: u8 = 7;
 
+/// A QP that is known to take another lone inline send like its last, so that the packet can
+/// leave first and be accounted for while it travels. Whatever could change that clears it.
+pub(super) struct Primed {
+    qp: Slot,
+    target: Target,
+    gid: Gid,
+}
+
+impl Primed {
+    /// # Safety
+    ///
+    /// The request's address handle, if any, must be alive and of a software device.
+    #[inline(always)]
+    unsafe fn matches(&self, qp: Slot, request: &SendRequest) -> bool {
+        let alike = qp == self.qp && request.target == self.target;
+        let short = request.inline && request.span.len as usize <= MAX_INLINE;
+        alike
+            && short
+            && match request.target {
+                // SAFETY: the caller vouches for the handle. A new one may have an old one's address.
+                Target::Datagram { ah, .. } => self.gid == unsafe { SoftAh::destination(ah) },
+                Target::Connected | Target::Srq(_) => true,
+            }
+    }
+}
+
 impl<L: Links> Engine<L> {
     /// # Safety
     ///
     /// As for [`CompletionQueue::post_send`](crate::device::CompletionQueue::post_send).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn enqueue(
         &mut self,
         slot: Slot,
         list: &[SendRequest],
     ) -> Result<(), PostError> {
+        if let (Some(primed), [request]) = (&self.primed, list) {
+            // SAFETY: the caller keeps the address handle alive and the span readable. While the
+            // QP is primed it takes this request, and hands it to the link just below.
+            unsafe {
+                if primed.matches(slot, request) {
+                    self.links.send_ahead(request.span);
+                }
+            }
+        }
+        self.primed = None;
         let qp = self.queues.qps.get_mut(slot).ok_or_else(no_such_queue)?;
         let mut outcome = Ok(());
         let (mut any_done, mut failed) = (false, false);
@@ -51,10 +89,20 @@ impl<L: Links> Engine<L> {
             if progress == Progress::Waiting && !std::mem::replace(&mut qp.stalled, true) {
                 self.stalled.push(slot);
             }
-            // SAFETY: the span is readable, and `address` checked its length if it is inline.
-            let payload = unsafe { keep(request) };
-            let SendRequest { wr_id, signalled, .. } = *request;
-            qp.sends.push_back(Wqe { wr_id, signalled, progress, peer, route, payload });
+            let SendRequest { wr_id, signalled, span, .. } = *request;
+            let payload = Payload::Posted(span);
+            let send =
+                qp.sends.push_back_mut(Wqe { wr_id, signalled, progress, peer, route, payload });
+            if request.inline && !matches!(progress, Progress::Done(_)) {
+                // SAFETY: the span is readable, and `address` checked its length.
+                unsafe { keep(span, &mut send.payload) };
+            }
+            let went = matches!(progress, Progress::InFlight | Progress::Done(Status::SUCCESS));
+            let unicast = route.destination != QpNumber::MULTICAST;
+            if L::WAITS_FOR_POLLS && list.len() == 1 && went && unicast && qp.has_room() {
+                self.links.prime(qp.hint, &peer, &route);
+                self.primed = Some(Primed { qp: slot, target: request.target, gid: peer.gid });
+            }
         }
         self.links.announce();
         if L::WAITS_FOR_POLLS && qp.qp_type == QpType::XrcSend && qp.front_moved.is_none() {
@@ -62,6 +110,8 @@ impl<L: Links> Engine<L> {
         }
         if failed {
             self.fail(slot);
+        } else if any_done && self.primed.is_some() {
+            self.complete_later(slot);
         } else if any_done {
             self.complete(slot);
         }
@@ -80,6 +130,17 @@ impl<L: Links> Engine<L> {
         for index in 0..self.verdicts.len() {
             let (tag, verdict) = self.verdicts[index];
             let Some(qp) = self.queues.qps.get_mut(tag.qp) else { continue };
+            let is_first = tag.sequence == qp.first_send && qp.state != QpState::Error;
+            if is_first && verdict == Verdict::Delivered {
+                qp.attempts = Attempts::default();
+                qp.note_progress(tag.sequence);
+                report(qp, tag.qp, Status::SUCCESS, &mut self.queues.completions);
+                if qp.sends.front().is_some_and(|next| matches!(next.progress, Progress::Done(_))) {
+                    self.complete(tag.qp);
+                }
+                continue;
+            }
+            self.primed = None;
             // An earlier verdict of this batch may have failed the QP.
             if qp.send_mut(tag.sequence).is_none_or(|send| send.progress != Progress::InFlight) {
                 continue;
@@ -105,6 +166,7 @@ impl<L: Links> Engine<L> {
 
     /// Offers waiting sends to the links again.
     pub(super) fn resume_stalled(&mut self) {
+        self.primed = None;
         for index in (0..self.stalled.len()).rev() {
             let slot = self.stalled[index];
             if self.resume(slot) {
@@ -154,6 +216,28 @@ impl<L: Links> Engine<L> {
         due.min().map(|at| at.saturating_duration_since(self.links.now()))
     }
 
+    /// A lone datagram is done as soon as it is written. Like reliable sends it is reported in a
+    /// batch, which keeps that work out of most round trips.
+    #[inline(always)]
+    fn complete_later(&mut self, slot: Slot) {
+        if let Some((other, _)) =
+            self.unreported.replace((slot, 0)).filter(|&(other, _)| other != slot)
+        {
+            self.complete(other);
+        }
+    }
+
+    pub(super) fn complete_if_due(&mut self, promptly: bool) {
+        let Some((slot, chores)) = &mut self.unreported else { return };
+        *chores += 1;
+        let waiting = self.queues.qps.get(*slot).map_or(0, |qp| qp.sends.len());
+        if promptly || waiting >= BATCH_OF_SENDS || *chores >= BATCH_PATIENCE {
+            let slot = *slot;
+            self.unreported = None;
+            self.complete(slot);
+        }
+    }
+
     /// Reports the sends at the front of the queue that are done.
     #[inline]
     pub(super) fn complete(&mut self, slot: Slot) {
@@ -170,6 +254,7 @@ impl<L: Links> Engine<L> {
     #[cold]
     pub(super) fn fail(&mut self, slot: Slot) {
         let Some(qp) = self.queues.qps.get_mut(slot) else { return };
+        self.primed = None;
         self.links.withdraw(slot);
         qp.state = QpState::Error;
         qp.resume_at = None;
@@ -197,7 +282,7 @@ impl<L: Links> Engine<L> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn report(qp: &mut Qp, slot: Slot, status: Status, completions: &mut Completions) {
     let Some(send) = qp.sends.pop_front() else { return };
     let tag = Tag { qp: slot, sequence: qp.first_send };
@@ -210,7 +295,7 @@ fn report(qp: &mut Qp, slot: Slot, status: Status, completions: &mut Completions
 }
 
 /// What a verdict makes of a send, given the QP's retry limits.
-#[inline]
+#[inline(always)]
 fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
     let (attempts, limit, wait, failure) = match verdict {
         Verdict::Delivered => {
@@ -244,13 +329,13 @@ fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
 /// # Safety
 ///
 /// The request's address handle, if any, must be alive and of a software device.
-#[inline]
+#[inline(always)]
 unsafe fn address(qp: &Qp, request: &SendRequest) -> Result<(Peer, Route)> {
     const ACTION: &str = "post a send";
     if !qp.reached_rts {
         return Err(DeviceError::invalid(ACTION, "the QP has not reached RTS"));
     }
-    if qp.next_sequence().wrapping_sub(qp.first_held) >= qp.send_depth {
+    if !qp.has_room() {
         return Err(DeviceError::exhausted(ACTION, "the send queue is full"));
     }
     if request.inline && request.span.len as usize > MAX_INLINE {
@@ -280,23 +365,18 @@ unsafe fn address(qp: &Qp, request: &SendRequest) -> Result<(Peer, Route)> {
 
 /// # Safety
 ///
-/// The span must be readable, and no longer than [`MAX_INLINE`] if the request is inline.
-#[inline]
-unsafe fn keep(request: &SendRequest) -> Payload {
-    let Span { start, len, .. } = request.span;
-    if !request.inline {
-        return Payload::Posted(request.span);
-    }
-    let mut bytes = [0; MAX_INLINE];
-    // SAFETY: the caller vouches for the source and for the length.
-    unsafe { start.copy_to_nonoverlapping(bytes.as_mut_ptr(), len as usize) };
-    Payload::Inline { bytes, len }
+/// The span must be readable, and no longer than [`MAX_INLINE`].
+#[inline(always)]
+unsafe fn keep(Span { start, len, .. }: Span, payload: &mut Payload) {
+    *payload = Payload::Inline { bytes: [0; MAX_INLINE], len };
+    // SAFETY: the caller vouches for the source, and the payload has room for it.
+    unsafe { copy_short_raw(start, payload.span().start, len as usize) };
 }
 
 /// # Safety
 ///
 /// `payload` must be readable, and stay unchanged while in flight if longer than [`MAX_INLINE`].
-#[inline]
+#[inline(always)]
 unsafe fn transmit<L: Links>(
     links: &mut L,
     groups: &Groups,
@@ -312,7 +392,7 @@ unsafe fn transmit<L: Links>(
     }
     if !reliable && route.destination == QpNumber::MULTICAST {
         // SAFETY: the caller vouches for the payload, and its length was just checked.
-        unsafe { groups.fan_out(links, peer.gid, route, payload) };
+        unsafe { groups.fan_out(links, peer.gid, &{ *route }, payload) };
         return Progress::Done(Status::SUCCESS);
     }
     let answered = reliable || L::PACES_DATAGRAMS;

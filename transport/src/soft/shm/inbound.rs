@@ -10,11 +10,11 @@ use super::atomic::{Ordering, fence};
 use super::bell::{Bell, Class};
 use super::memory::{self, SPILL_LEN, Shared};
 use super::record::{self, Kind, Label, ROUTES};
-use super::ring::{Body, Corrupt, Reader, Record, Ring};
+use super::ring::{Body, Corrupt, Reader, Ring};
 use super::socket::{Hello, Message, Socket};
 use crate::device::Gid;
 use crate::mapping::{Access, Mapping};
-use crate::soft::link::{Incoming, MAX_MESSAGE, Responder, Route, Service, Verdict};
+use crate::soft::link::{Incoming, MAX_INLINE, MAX_MESSAGE, Responder, Route, Service, Verdict};
 
 /// The most address space that one peer's send memory may take.
 const MAX_SEND_MEMORY: u64 = 1 << 28;
@@ -30,7 +30,7 @@ pub(super) struct Inbound {
     round: bool,
     /// The peer may be asleep, waiting for verdicts that it has been given.
     owes_wake_up: bool,
-    pub idle_polls: u32,
+    pub idle_polls: u64,
     pub dormant: bool,
     /// The peer has gone. What it wrote first is still delivered.
     pub closed: bool,
@@ -63,49 +63,68 @@ impl Inbound {
         self.reader.has_record(&self.ring)
     }
 
-    /// Consumes up to `limit` records and returns how many.
-    #[inline]
+    /// Consumes up to `limit` records, which is at least one, and returns how many.
+    #[inline(always)]
     pub fn receive(&mut self, limit: usize, to: &mut impl Responder) -> Result<usize, Corrupt> {
         self.pay_wake_up();
-        let mut count = 0;
-        while count < limit
-            && let Some(record) = self.reader.peek(&self.ring)
-        {
-            self.dispatch(&record, to)?;
-            self.reader.advance();
-            count += 1;
+        if !self.consume(to)? {
+            return Ok(0);
         }
-        if count > 0 {
-            self.reader.acknowledge(&self.ring);
-        }
+        // After a pause the next line is probably empty, and in the writer's cache. Fetching it
+        // would delay this record.
+        let count = if self.idle_polls > 0 { 1 } else { 1 + self.receive_more(limit - 1, to)? };
+        self.reader.acknowledge(&self.ring);
         Ok(count)
     }
 
+    #[inline(never)]
+    fn receive_more(&mut self, limit: usize, to: &mut impl Responder) -> Result<usize, Corrupt> {
+        for count in 0..limit {
+            if !self.consume(to)? {
+                return Ok(count);
+            }
+        }
+        Ok(limit)
+    }
+
     /// Put off until the next poll, so that its fence does not delay a reply.
-    #[inline]
+    #[inline(always)]
     pub fn pay_wake_up(&mut self) {
-        if std::mem::take(&mut self.owes_wake_up) {
+        if self.owes_wake_up {
+            self.owes_wake_up = false;
             fence(Ordering::SeqCst);
             self.peer_bell.ring(None, || self.socket.wake_peer());
         }
     }
 
-    #[inline]
-    fn dispatch(&mut self, record: &Record, to: &mut impl Responder) -> Result<(), Corrupt> {
+    /// Returns whether there was a record.
+    #[inline(always)]
+    fn consume(&mut self, to: &mut impl Responder) -> Result<bool, Corrupt> {
+        let Some((label, body)) = self.reader.glance(&self.ring) else { return Ok(false) };
+        if let Some(label) = label.map(Label::decode)
+            && let len @ ..=MAX_INLINE = label.len as usize
+            && (label.kind, label.round) == (Kind::Inline, self.round)
+            && let Some(route) = &self.routes[label.route]
+            // SAFETY: a body is `MAX_INLINE` bytes of a ring that stays mapped. A peer that
+            // writes it meanwhile only garbles its own payload.
+            && unsafe { to.accept_short(&self.source, route, body, len) }
+        {
+            self.owes_wake_up |= route.service != Service::Ud;
+        } else {
+            self.dispatch(to)?;
+        }
+        self.reader.advance();
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn dispatch(&mut self, to: &mut impl Responder) -> Result<(), Corrupt> {
+        let record = self.reader.peek(&self.ring).ok_or(Corrupt)?;
         let label = Label::decode(record.label);
         let len = label.len as usize;
-        let (area, area_len) = match label.kind {
-            Kind::Inline => (record.body.as_ptr().cast(), size_of::<Body>()),
-            Kind::Spilled => (self.ring.tail().as_ptr().cast_const(), SPILL_LEN),
-            Kind::Lent => (self.peer_memory.start().as_ptr().cast_const(), self.peer_memory.len()),
-            Kind::Route => {
-                self.routes[label.route] = Some(record::decode_route(&record.body)?);
-                return Ok(());
-            }
-        };
-        let offset = if label.kind == Kind::Inline { 0 } else { record.body[0] as usize };
-        if len > MAX_MESSAGE || offset.checked_add(len).is_none_or(|end| end > area_len) {
-            return Err(Corrupt);
+        if label.kind == Kind::Route {
+            self.routes[label.route] = Some(record::decode_route(&record.body)?);
+            return Ok(());
         }
         let route = self.routes[label.route].as_ref().ok_or(Corrupt)?;
         let reliable = route.service != Service::Ud;
@@ -113,8 +132,17 @@ impl Inbound {
         if record.withdrawn || (reliable && label.round != self.round) {
             return Ok(());
         }
-        let payload = area.wrapping_add(offset);
-        let verdict = to.accept(&Arrival { link: self, route, kind: label.kind, payload, len });
+        let offset = if label.kind == Kind::Inline { 0 } else { record.body[0] as usize };
+        let (area, area_len) = match label.kind {
+            Kind::Spilled => (self.ring.tail().as_ptr().cast_const(), SPILL_LEN),
+            Kind::Lent => (self.peer_memory.start().as_ptr().cast_const(), self.peer_memory.len()),
+            Kind::Inline | Kind::Route => (record.body.as_ptr().cast(), size_of::<Body>()),
+        };
+        if len > MAX_MESSAGE || offset.checked_add(len).is_none_or(|end| end > area_len) {
+            return Err(Corrupt);
+        }
+        let verdict =
+            to.accept(&Arrival { link: self, route, payload: area.wrapping_add(offset), len });
         if reliable && verdict != Verdict::Delivered {
             self.reader.refuse(&self.ring, record::encode_refusal(verdict));
             self.round ^= verdict.rewinds();
@@ -141,33 +169,28 @@ impl Inbound {
 struct Arrival<'a> {
     link: &'a Inbound,
     route: &'a Route,
-    kind: Kind,
     /// Checked to be readable for `len` bytes.
     payload: *const u8,
     len: usize,
 }
 
 impl Incoming for Arrival<'_> {
-    #[inline]
     fn source(&self) -> Gid {
         self.link.source
     }
 
-    #[inline]
     fn route(&self) -> &Route {
         self.route
     }
 
-    #[inline]
     fn len(&self) -> usize {
         self.len
     }
 
-    #[inline]
     unsafe fn copy_to(&self, to: *mut u8) -> bool {
         // SAFETY: `dispatch` checked the source against memory that cannot shrink, and the caller
         // vouches for the destination. A peer that writes meanwhile only garbles its own bytes.
         unsafe { self.payload.copy_to_nonoverlapping(to, self.len) };
-        self.kind != Kind::Lent || self.link.reader.still_stands(&self.link.ring)
+        self.link.reader.still_stands(&self.link.ring)
     }
 }

@@ -11,14 +11,16 @@ use super::bell::Class;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::port::{Notice, Station, Watched};
-use crate::device::{AnyCq, Cq};
+use super::ring::FreeLine;
+use crate::device::{AnyCq, Cq, Span};
 use crate::soft::Engine;
+use crate::soft::link::Route;
 use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
 
 /// Empty polls after which a ring is left to the bell.
-const DORMANT_AFTER_POLLS: u32 = 2048;
+const DORMANT_AFTER_POLLS: u64 = 2048;
 /// Any peer can erase the bell, so one dormant ring is looked at unasked this often.
-const SWEEP_EVERY_POLLS: u32 = 1024;
+const SWEEP_EVERY_TENDINGS: u32 = 64;
 const MAX_INBOUND: usize = 1 << 14;
 
 pub(crate) struct ShmLinks {
@@ -29,10 +31,14 @@ pub(crate) struct ShmLinks {
     awaiting: Vec<usize>,
     /// The outbound link whose latest records have not been announced.
     unannounced: Option<usize>,
+    /// Where another packet like the last would go. Any send, rewind or lost link clears it.
+    primed: Option<(FreeLine, u64)>,
+    /// The next `send` is of a packet that has gone that way.
+    published: bool,
     inbound: Slab<Inbound>,
     /// Inbound links that are not dormant.
     active: Vec<usize>,
-    polls: u32,
+    tendings: u32,
     asleep: bool,
     sleeps: u64,
 }
@@ -45,9 +51,11 @@ impl ShmLinks {
             by_peer: HashMap::new(),
             awaiting: Vec::new(),
             unannounced: None,
+            primed: None,
+            published: false,
             inbound: Slab::new(),
             active: Vec::new(),
-            polls: 0,
+            tendings: 0,
             asleep: false,
             sleeps: 0,
         }
@@ -73,7 +81,7 @@ impl ShmLinks {
         Ok(index)
     }
 
-    #[inline]
+    #[inline(always)]
     fn list_if_awaiting(&mut self, index: usize) {
         let link = &mut self.outbound[index];
         if !link.listed && link.awaits_anything() {
@@ -132,7 +140,7 @@ impl ShmLinks {
 
     #[cold]
     fn sweep(&mut self) {
-        let turn = (self.polls / SWEEP_EVERY_POLLS) as usize;
+        let turn = (self.tendings / SWEEP_EVERY_TENDINGS) as usize;
         self.rouse(turn % self.inbound.capacity().max(1));
         // Backwards, so that a removal moves only entries that have had their turn.
         for place in (0..self.active.len()).rev() {
@@ -155,25 +163,55 @@ impl ShmLinks {
 impl Links for ShmLinks {
     const WAITS_FOR_POLLS: bool = true;
 
-    #[inline]
+    #[inline(always)]
     unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal> {
+        self.primed = None;
+        let published = std::mem::take(&mut self.published);
         if self.outbound.get(hint.0).is_none_or(|link| link.peer != *packet.peer) {
-            hint.0 = self.find_or_dial(packet.peer)?;
+            hint.0 = self.find_or_dial(&{ *packet.peer })?;
         }
         if self.unannounced != Some(hint.0) {
             self.announce();
             self.unannounced = Some(hint.0);
         }
         // SAFETY: the caller's promise is the one that this needs.
-        let outcome = unsafe { self.outbound[hint.0].send(packet, &self.station.send_memory) };
+        let outcome =
+            unsafe { self.outbound[hint.0].send(packet, published, &self.station.send_memory) };
         self.list_if_awaiting(hint.0);
         outcome
     }
 
-    #[inline]
+    #[inline(always)]
     fn announce(&mut self) {
         if let Some(index) = self.unannounced.take() {
             self.outbound[index].announce();
+        }
+    }
+
+    #[inline(always)]
+    fn expect_send(&self) {
+        if let Some((line, _)) = self.primed {
+            // SAFETY: `primed` is cleared before its ring is written or unmapped.
+            unsafe { line.claim() };
+        }
+    }
+
+    #[inline(always)]
+    fn prime(&mut self, hint: LinkHint, peer: &Peer, route: &Route) {
+        self.primed = self
+            .outbound
+            .get(hint.0)
+            .filter(|link| link.peer == *peer)
+            .and_then(|link| link.prime(route));
+    }
+
+    #[inline(always)]
+    unsafe fn send_ahead(&mut self, Span { start, len, .. }: Span) {
+        if let Some((line, label)) = self.primed {
+            // SAFETY: `primed` is cleared before its ring is written or unmapped, and the caller
+            // vouches for the payload.
+            unsafe { line.fill(label | u64::from(len), start, len as usize) };
+            self.published = true;
         }
     }
 
@@ -188,7 +226,11 @@ impl Links for ShmLinks {
         for place in (0..self.awaiting.len()).rev() {
             let index = self.awaiting[place];
             let link = &mut self.outbound[index];
+            let round = link.round;
             link.settle(promptly, verdicts);
+            if link.broken || link.round != round {
+                self.primed = None;
+            }
             if link.broken || !link.awaits_anything() {
                 link.listed = false;
                 self.awaiting.swap_remove(place);
@@ -200,26 +242,30 @@ impl Links for ShmLinks {
     }
 
     #[inline]
-    fn receive(&mut self, mut limit: usize, responder: &mut impl Responder) {
+    fn tend(&mut self) {
         if std::mem::take(&mut self.asleep) {
             self.station.bell.wake_up();
         }
         if self.station.notices.has_mail() {
             self.read_notices();
         }
+        self.tendings = self.tendings.wrapping_add(1);
+        if self.tendings.is_multiple_of(SWEEP_EVERY_TENDINGS) {
+            self.sweep();
+        }
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, mut limit: usize, responder: &mut impl Responder) {
         let rung = self.station.bell.answer();
         if rung != 0 {
             self.answer_bell(rung);
-        }
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(SWEEP_EVERY_POLLS) {
-            self.sweep();
         }
         let mut place = 0;
         while limit > 0 && place < self.active.len() {
             let link = &mut self.inbound[self.active[place]];
             match link.receive(limit, responder) {
-                Ok(0) if !link.closed => link.idle_polls = link.idle_polls.saturating_add(1),
+                Ok(0) if !link.closed => link.idle_polls += 1,
                 Ok(0) | Err(_) => {
                     self.remove_inbound(place);
                     continue;
@@ -248,7 +294,7 @@ impl Links for ShmLinks {
             let link = &mut self.inbound[index];
             link.pay_wake_up();
             // A sleeping engine polls seldom, and must still shed the rings that have gone quiet.
-            link.idle_polls = link.idle_polls.saturating_add(DORMANT_AFTER_POLLS / 16);
+            link.idle_polls += DORMANT_AFTER_POLLS / 16;
             quiet &= !link.closed && !link.has_record();
         }
         let mut awaiting = self.awaiting.iter().map(|&index| &self.outbound[index]);

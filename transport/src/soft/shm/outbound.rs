@@ -10,21 +10,18 @@ use super::bell::Bell;
 use super::memory::{SPILL_LEN, Shared};
 use super::port::Station;
 use super::record::{self, Kind, Label, ROUTES};
-use super::ring::{Body, LINES, Position, Ring, Writer};
+use super::ring::{Body, FreeLine, LINES, Position, Ring, Writer};
 use super::socket::{Hello, Message, Socket};
 use crate::device::Span;
 use crate::mapping::Mapping;
+use crate::soft::link::{BATCH_OF_SENDS, BATCH_PATIENCE};
 use crate::soft::link::{MAX_INLINE, Outgoing, Peer, Refusal, Route, Service, Slot, Tag, Verdict};
 
-/// Reading the receipt takes its cache line from the reader, who then stalls on its next
-/// acknowledgement. So it is read only after this many packets,
-const RECEIPT_EVERY_PACKETS: usize = 16;
-/// or this many polls, which is longer than a round trip,
-const RECEIPT_EVERY_POLLS: u32 = 256;
-/// or, once that many packets are out, this many polls.
-const RECEIPT_EVERY_POLLS_WHEN_BUSY: u32 = 2;
 /// Beyond this much the spill area is checked for being empty, so that its start is reused.
 const SPILL_WARM_LEN: usize = 64 << 10;
+
+#[cfg(not(loom))]
+const _: () = assert!(MAX_INLINE == size_of::<Body>());
 
 struct Unanswered {
     position: Position,
@@ -41,12 +38,12 @@ pub(super) struct Outbound {
     peer_bell: Option<Shared<Bell>>,
     writer: Writer,
     routes: [Option<Route>; ROUTES],
-    round: bool,
+    pub round: bool,
     unanswered: VecDeque<Unanswered>,
     /// The record and the offset of each payload in the spill area, oldest first.
     spilled: VecDeque<(Position, usize)>,
     spill_end: usize,
-    polls_since_news: u32,
+    settles_since_send: u32,
     /// A reliable packet found no room.
     starved: bool,
     pub broken: bool,
@@ -74,78 +71,121 @@ impl Outbound {
             writer: Writer::default(),
             routes: [None; ROUTES],
             round: false,
-            unanswered: VecDeque::with_capacity(2 * RECEIPT_EVERY_PACKETS + 64),
+            unanswered: VecDeque::with_capacity(2 * BATCH_OF_SENDS + 64),
             spilled: VecDeque::new(),
             spill_end: 0,
-            polls_since_news: 0,
+            settles_since_send: 0,
             starved: false,
             broken: false,
             listed: false,
         })
     }
 
+    /// With `published`, the packet is already in the line that [`prime`](Self::prime) found.
+    ///
     /// # Safety
     ///
     /// As for [`Links::send`](crate::soft::link::Links::send).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(
         &mut self,
         packet: &Outgoing<'_>,
+        published: bool,
         lendable: &Mapping,
     ) -> Result<(), Refusal> {
         // One line for the packet, and perhaps one for its route.
         if self.writer.room() < 2 {
             self.refresh();
             if self.writer.room() < 2 {
-                return Err(self.starve(packet));
+                return Err(self.starve(packet.tag));
             }
         }
         let Span { start, len, .. } = packet.payload;
-        let mut body = Body::default();
-        let kind = if len as usize <= MAX_INLINE.min(size_of::<Body>()) {
-            // SAFETY: the caller says that the payload is readable, and it fits in the body.
-            unsafe { start.copy_to_nonoverlapping(body.as_mut_ptr().cast(), len as usize) };
-            Kind::Inline
-        } else if packet.route.service == Service::Rc
-            && let Some(offset) = offset_in(lendable, packet.payload)
-        {
-            body[0] = offset as u64;
-            Kind::Lent
-        } else {
-            let offset = self.reserve_spill(len as usize).ok_or_else(|| self.starve(packet))?;
-            // SAFETY: the payload is readable, and the reservation lies within the spill area.
-            unsafe { start.copy_to(self.ring.tail().add(offset).as_ptr(), len as usize) };
-            body[0] = offset as u64;
-            Kind::Spilled
-        };
         let route = record::route_index(packet.route);
-        let label = Label { kind, route, round: self.round, len };
+        let label = Label { kind: Kind::Inline, route, round: self.round, len };
         if self.routes[route].as_ref() != Some(packet.route) {
-            self.define_route(label, packet.route);
+            self.define_route(label, *packet.route);
         }
-        let position = self.writer.write(&self.ring, label.encode(), &body);
-        if kind == Kind::Spilled {
-            self.spilled.push_back((position, body[0] as usize));
-        }
+        let position = if len as usize <= MAX_INLINE {
+            if !published {
+                // SAFETY: the line was just found, and the payload is readable and fits in a body.
+                unsafe {
+                    self.writer.next_line(&self.ring).fill(label.encode(), start, len as usize)
+                };
+            }
+            self.writer.advance()
+        } else {
+            // SAFETY: the caller says that the payload is readable.
+            let written =
+                unsafe { self.write_long(label, packet.payload, packet.route.service, lendable) };
+            written.ok_or_else(|| self.starve(packet.tag))?
+        };
         if packet.tag.is_some() {
             let verdict = Verdict::Delivered;
             self.unanswered.push_back(Unanswered { position, tag: packet.tag, verdict });
-            self.polls_since_news = 0;
+            self.settles_since_send = 0;
         }
         Ok(())
     }
 
+    /// Publishes a record that says where the peer can read a long payload.
+    ///
+    /// # Safety
+    ///
+    /// The payload must be readable.
+    #[inline(never)]
+    unsafe fn write_long(
+        &mut self,
+        label: Label,
+        payload: Span,
+        service: Service,
+        lendable: &Mapping,
+    ) -> Option<Position> {
+        let len = payload.len as usize;
+        // A shared QP's sends may complete before the peer has read them, so only RC lends.
+        let (kind, offset) = match offset_in(lendable, payload).filter(|_| service == Service::Rc) {
+            Some(offset) => (Kind::Lent, offset),
+            None => (Kind::Spilled, self.reserve_spill(len)?),
+        };
+        if kind == Kind::Spilled {
+            // SAFETY: the payload is readable, and the reservation lies within the spill area.
+            unsafe { payload.start.copy_to(self.ring.tail().add(offset).as_ptr(), len) };
+        }
+        let mut body = Body::default();
+        body[0] = offset as u64;
+        let position = self.writer.write(&self.ring, Label { kind, ..label }.encode(), &body);
+        if kind == Kind::Spilled {
+            self.spilled.push_back((position, offset));
+        }
+        Some(position)
+    }
+
+    /// The line and the label, but for its length, of another short packet on the route just used.
+    #[inline(always)]
+    pub fn prime(&self, route: &Route) -> Option<(FreeLine, u64)> {
+        let label = Label {
+            kind: Kind::Inline,
+            route: record::route_index(route),
+            round: self.round,
+            len: 0,
+        };
+        (self.writer.room() >= 2
+            && !self.broken
+            && self.routes[label.route].as_ref() == Some(route))
+        .then(|| (self.writer.next_line(&self.ring), label.encode()))
+    }
+
     #[cold]
-    fn starve(&mut self, packet: &Outgoing<'_>) -> Refusal {
-        self.starved |= packet.tag.is_some();
+    fn starve(&mut self, tag: Option<Tag>) -> Refusal {
+        self.starved |= tag.is_some();
         Refusal::Full
     }
 
     #[cold]
-    fn define_route(&mut self, label: Label, route: &Route) {
+    fn define_route(&mut self, label: Label, route: Route) {
         let label = Label { kind: Kind::Route, ..label };
-        self.writer.write(&self.ring, label.encode(), &record::encode_route(route));
-        self.routes[label.route] = Some(*route);
+        self.writer.write(&self.ring, label.encode(), &record::encode_route(&route));
+        self.routes[label.route] = Some(route);
     }
 
     fn reserve_spill(&mut self, len: usize) -> Option<usize> {
@@ -172,7 +212,7 @@ impl Outbound {
     }
 
     /// Makes sure that the peer will notice what was written.
-    #[inline]
+    #[inline(always)]
     pub fn announce(&mut self) {
         let dormant = Writer::dormant_reader(&self.ring);
         if self.peer_bell.is_none() {
@@ -217,18 +257,20 @@ impl Outbound {
         while self.spilled.pop_front_if(|(position, _)| *position < consumed).is_some() {}
     }
 
+    /// Reading the receipt takes its cache line from the reader, who then stalls on its next
+    /// acknowledgement, so it is read in batches.
     #[inline]
     pub fn settle(&mut self, promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>) {
-        self.polls_since_news += 1;
-        let busy = self.unanswered.len() >= RECEIPT_EVERY_PACKETS;
-        let patience = if busy { RECEIPT_EVERY_POLLS_WHEN_BUSY } else { RECEIPT_EVERY_POLLS };
-        if promptly || self.starved || self.broken || self.polls_since_news >= patience {
+        self.settles_since_send += 1;
+        let due =
+            self.unanswered.len() >= BATCH_OF_SENDS || self.settles_since_send >= BATCH_PATIENCE;
+        if promptly || due || self.starved || self.broken {
             self.collect(verdicts);
         }
     }
 
     fn collect(&mut self, verdicts: &mut Vec<(Tag, Verdict)>) {
-        self.polls_since_news = 0;
+        self.settles_since_send = 0;
         self.starved = false;
         self.refresh();
         let consumed = self.writer.consumed();

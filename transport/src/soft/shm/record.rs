@@ -41,9 +41,14 @@ impl Label {
 
     #[inline]
     pub fn decode(bits: u64) -> Self {
-        let kinds = [Kind::Inline, Kind::Spilled, Kind::Lent, Kind::Route];
+        let kind = match bits >> 40 & 3 {
+            0 => Kind::Inline,
+            1 => Kind::Spilled,
+            2 => Kind::Lent,
+            _ => Kind::Route,
+        };
         Self {
-            kind: kinds[(bits >> 40 & 3) as usize],
+            kind,
             route: (bits >> 32) as usize % ROUTES,
             round: bits >> 42 & 1 != 0,
             len: bits as u32,

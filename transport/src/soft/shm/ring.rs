@@ -4,8 +4,11 @@
 //! where a header is expected, and one lap bit tells a new record from an old one. Each side
 //! keeps its own position and never reads it back from shared memory.
 
+use std::ptr::NonNull;
+
 use super::atomic::{AtomicU64, Ordering, fence};
 use super::bell::Class;
+use crate::copy::copy_short_raw;
 
 pub(super) const BODY_WORDS: usize = if cfg!(loom) { 1 } else { 7 };
 pub(super) const LINES: u64 = if cfg!(loom) { 2 } else { 512 };
@@ -22,6 +25,65 @@ pub(super) type Body = [u64; BODY_WORDS];
 struct Line {
     header: AtomicU64,
     body: [AtomicU64; BODY_WORDS],
+}
+
+impl Line {
+    #[inline(always)]
+    fn publish(&self, label: u64, lap: u64) {
+        self.header.store(label | lap, Ordering::Release);
+    }
+}
+
+/// A line that the reader has given back, found ahead of time. It is valid until its ring is
+/// unmapped or its writer writes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct FreeLine {
+    line: NonNull<Line>,
+    lap: u64,
+}
+
+// SAFETY: it points to atomics, in memory that belongs to no thread.
+unsafe impl Send for FreeLine {}
+
+impl FreeLine {
+    /// The reader spins on this line, so taking it from the reader's cache is half of a record's
+    /// crossing. Begun a little early, that overlaps with making the record; begun before a
+    /// program's own work, it is lost to the reader again and costs double. It takes a real
+    /// store: some processors ignore a prefetch of a line that they already share.
+    ///
+    /// # Safety
+    ///
+    /// The line must still be valid.
+    #[inline(always)]
+    pub unsafe fn claim(self) {
+        // SAFETY: the caller says that the ring is mapped.
+        unsafe { self.line.as_ref() }.body[0].store(0, Ordering::Relaxed);
+    }
+
+    /// Publishes a record whose body is `len` bytes from `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// The line must still be valid, and the bytes readable and no more than a body.
+    #[inline(always)]
+    pub unsafe fn fill(self, label: u64, bytes: *const u8, len: usize) {
+        // SAFETY: the caller vouches for the ring and the bytes. A body is made of atomics, which
+        // may be written through a shared reference, and the reader waits for the header.
+        unsafe {
+            let line = self.line.as_ref();
+            let body: *mut u8 = line.body.as_ptr().cast_mut().cast();
+            if len >= 12 {
+                // A packet has just been written as 8 bytes, 4 bytes and the rest. A load across
+                // those stores would wait for all earlier ones, the claim on this line among them.
+                body.cast::<u64>().write(bytes.cast::<u64>().read_unaligned());
+                body.add(8).cast::<u32>().write(bytes.add(8).cast::<u32>().read_unaligned());
+                copy_short_raw(bytes.add(12), body.add(12), len - 12);
+            } else {
+                bytes.copy_to_nonoverlapping(body, len);
+            }
+            line.publish(label, self.lap);
+        }
+    }
 }
 
 /// Aligned to two lines, because processors fetch them in pairs.
@@ -101,17 +163,29 @@ impl Writer {
     }
 
     /// Publishes a record, for which there must be room.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, ring: &Ring, label: u64, body: &Body) -> Position {
         debug_assert!(self.room() > 0 && label <= LABEL);
-        let position = self.next;
-        let line = &ring.lines[position.index()];
+        let line = &ring.lines[self.next.index()];
         for (word, &value) in line.body.iter().zip(body) {
             word.store(value, Ordering::Relaxed);
         }
-        line.header.store(label | position.lap(), Ordering::Release);
+        line.publish(label, self.next.lap());
+        self.advance()
+    }
+
+    /// The line of the next record, for which there must be room. Once it has been filled, call
+    /// [`advance`](Self::advance).
+    #[inline(always)]
+    pub fn next_line(&self, ring: &Ring) -> FreeLine {
+        debug_assert!(self.room() > 0);
+        FreeLine { line: NonNull::from(&ring.lines[self.next.index()]), lap: self.next.lap() }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) -> Position {
         self.next.0 += 1;
-        position
+        Position(self.next.0 - 1)
     }
 
     /// After writing: whether the reader has stopped polling, and the class to ring if so.
@@ -175,7 +249,7 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    #[inline]
+    #[inline(always)]
     fn header(&self, ring: &Ring) -> Option<u64> {
         let header = ring.lines[self.next.index()].header.load(Ordering::Acquire);
         (header & LAP == self.next.lap()).then_some(header)
@@ -187,12 +261,20 @@ impl Reader {
     }
 
     /// The next record, which stays the next until [`advance`](Self::advance).
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self, ring: &Ring) -> Option<Record> {
         let header = self.header(ring)?;
         let line = &ring.lines[self.next.index()];
         let body = std::array::from_fn(|index| line.body[index].load(Ordering::Relaxed));
         Some(Record { label: header & LABEL, body, withdrawn: header & WITHDRAWN != 0 })
+    }
+
+    /// The next record's label, unless it is withdrawn, and where its body lies in shared memory.
+    #[inline(always)]
+    pub fn glance(&self, ring: &Ring) -> Option<(Option<u64>, *const u8)> {
+        let header = self.header(ring)?;
+        let body = ring.lines[self.next.index()].body.as_ptr().cast();
+        Some(((header & WITHDRAWN == 0).then_some(header & LABEL), body))
     }
 
     /// After copying what the next record points to: whether the copy can be trusted.

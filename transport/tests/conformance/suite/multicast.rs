@@ -69,7 +69,7 @@ pub fn each_member_gets_one_copy_addressed_to_the_group(rig: &mut Rig) {
         assert_eq!(completion.qp, qp.number());
         assert_eq!(datagram.payload(), payload(1, LEN));
         assert_eq!(datagram.destination(), members[0].path().gid);
-        assert!(datagram.source().is(&rig.a.port.address, a.number()), "{:?}", datagram.source());
+        assert!(datagram.is_from(&rig.a.port.address, a.number()), "{:?}", datagram.source());
     }
 }
 
