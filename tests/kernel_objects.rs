@@ -7,12 +7,11 @@ use verbline::{Event, Transport, Worker};
 
 const CONNECTIONS: usize = 200;
 
-/// This process's objects of one kind.
+/// All objects of one kind. Rows name the thread that made them, so they cannot be told by process.
 fn count(kind: &str) -> usize {
     let output = Command::new("rdma").args(["resource", "show", kind]).output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    let owner = format!(" pid {} ", std::process::id());
-    String::from_utf8_lossy(&output.stdout).lines().filter(|row| row.contains(&owner)).count()
+    String::from_utf8_lossy(&output.stdout).lines().count()
 }
 
 fn poll_until(workers: &mut [Worker; 2], mut holds: impl FnMut(usize) -> bool) {
@@ -40,7 +39,7 @@ fn rdma_resource_show_returns_to_its_baseline() {
     let connections: Vec<_> =
         (0..CONNECTIONS).map(|_| workers[0].connect(address).unwrap()).collect();
     poll_until(&mut workers, |events| events == 2 * CONNECTIONS);
-    assert_eq!(["qp", "cq", "srq"].map(count), [2 * CONNECTIONS, 2, 2]);
+    assert_eq!(all()[..3], [baseline[0] + 2 * CONNECTIONS, baseline[1] + 2, baseline[2] + 2]);
 
     for (nth, &connection) in connections.iter().enumerate() {
         workers[0].send(connection, &[0; 5000]).unwrap();
@@ -49,7 +48,7 @@ fn rdma_resource_show_returns_to_its_baseline() {
         }
     }
     poll_until(&mut workers, |events| events == CONNECTIONS);
-    poll_until(&mut workers, |_| count("qp") == CONNECTIONS);
+    poll_until(&mut workers, |_| count("qp") == baseline[0] + CONNECTIONS);
 
     drop(workers);
     assert_eq!(all(), baseline);
