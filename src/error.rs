@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use verbline_transport::device::DeviceError;
 
@@ -10,6 +11,7 @@ use verbline_transport::device::DeviceError;
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
+    outcome: Outcome,
     message: Arc<str>,
 }
 
@@ -39,12 +41,65 @@ pub enum ErrorKind {
     Protocol,
     /// The device, the path through it or the operating system failed.
     Transport,
+    /// A deadline passed.
+    TimedOut,
+    /// One side cancelled the call or the stream.
+    Cancelled,
+    /// The peer does not serve that method.
+    UnknownMethod,
+    /// The peer has too many calls in hand to take another.
+    Overloaded,
+    /// A message, a reply or metadata is longer than one of the two sides allows.
+    TooLarge,
+    /// The peer's handler failed or panicked.
+    Remote,
+    /// The publisher ended a subscription that had fallen too far behind.
+    Evicted,
+    /// The stream, the connection or the node has been closed.
+    Closed,
+    /// There is no room now, and the operation was one that does not wait.
+    Full,
+    /// A typed request or reply could not be encoded or decoded.
+    Codec,
+}
+
+/// What became of the request behind an [`Error`]. Verbline never repeats one by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It did not leave this side whole, or there was none. It is safe to repeat.
+    NotSent,
+    /// The peer turned it away before any handler saw it. It is safe to repeat.
+    Refused,
+    /// It may have been handled, in whole or in part.
+    Unknown,
+    /// A handler ran, and no good reply came of it.
+    Failed,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, outcome: Outcome::NotSent, message: message.to_string().into() }
+    }
+
+    pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
+        Self { outcome, ..self }
+    }
+
+    pub(crate) fn timed_out(timeout: Duration) -> Self {
+        Self::new(ErrorKind::TimedOut, format_args!("timed out after {timeout:?}"))
+    }
+
+    pub(crate) fn evicted() -> Self {
+        let message = "the subscription fell too far behind and was evicted; read sooner, or let it drop messages";
+        Self::new(ErrorKind::Evicted, message)
+    }
+
+    /// `what` is a method, a topic or a pattern.
+    pub(crate) fn bad_name(what: &str, name: &str, why: &str) -> Self {
+        let name = &name[..name.floor_char_boundary(250)];
+        Self::new(ErrorKind::InvalidInput, format_args!("{name:?} is not a valid {what}: {why}"))
     }
 
     pub(crate) fn protocol(what: impl fmt::Display) -> Self {
@@ -66,12 +121,29 @@ impl Error {
     }
 
     pub(crate) fn prefixed(&self, prefix: impl fmt::Display) -> Self {
-        Self::new(self.kind, format_args!("{prefix}: {self}"))
+        Self::new(self.kind, format_args!("{prefix}: {self}")).with_outcome(self.outcome)
     }
 
     /// What it is about.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// What became of the call, the stream or the messages that it is about.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+}
+
+impl From<SendError> for Error {
+    fn from(error: SendError) -> Self {
+        let kind = match error {
+            SendError::Full => ErrorKind::Full,
+            SendError::TooLarge { .. } | SendError::MetadataTooLarge { .. } => ErrorKind::TooLarge,
+            SendError::Closed => ErrorKind::Closed,
+            SendError::InvalidName { .. } | SendError::NotJoined => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
     }
 }
 
@@ -80,8 +152,8 @@ impl Error {
 #[non_exhaustive]
 pub enum SendError {
     /// Too much is waiting for the peer. Poll, and try again at
-    /// [`Event::Writable`](crate::Event::Writable).
-    #[error("the connection's send backlog is full; poll until it is writable")]
+    /// [`Event::Writable`](crate::Event::Writable), or its like for a stream or a topic.
+    #[error("too much is waiting for the peer; try again when it is writable")]
     Full,
     /// The message is longer than one of the two sides allows.
     #[error(
@@ -94,7 +166,24 @@ pub enum SendError {
         /// The lower of the two sides' limits.
         limit: usize,
     },
-    /// The connection has ended or is closing, or was never this worker's.
-    #[error("the connection is closed")]
+    /// The connection, call or stream has ended or is closing, or was never this worker's.
+    #[error("the connection, call or stream is closed")]
     Closed,
+    /// The metadata takes more than [`Metadata::MAX_LEN`](crate::Metadata::MAX_LEN).
+    #[error("metadata of {len} bytes exceeds the limit of 8192; move some into the request")]
+    #[non_exhaustive]
+    MetadataTooLarge {
+        /// What it takes.
+        len: usize,
+    },
+    /// A method's name or a pattern is malformed.
+    #[error("the method or pattern is not valid: {why}")]
+    #[non_exhaustive]
+    InvalidName {
+        /// What is wrong with it.
+        why: &'static str,
+    },
+    /// A subscription names a multicast group that the worker is not in.
+    #[error("only a member can subscribe through a group; call `join`")]
+    NotJoined,
 }

@@ -36,6 +36,8 @@ mod control;
 mod environment;
 mod error;
 mod key;
+mod metadata;
+mod options;
 mod proto;
 mod settings;
 #[cfg(feature = "sim")]
@@ -43,11 +45,15 @@ pub mod sim;
 mod wire;
 mod worker;
 
-pub use control::mail::ConnectionInfo;
-pub use error::{Error, ErrorKind, SendError};
+pub use bytes::Bytes;
+pub use control::mail::{ConnectionInfo, NodeId};
+pub use error::{Error, ErrorKind, Outcome, SendError};
 pub use key::SharedKey;
+pub use metadata::Metadata;
+pub use options::{CallOptions, Lag, SubscribeOptions};
 pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
 pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};
+pub use worker::{CallId, StreamId, SubscriptionId, TopicId};
 pub use worker::{DatagramAddress, SendToError};
 
 /// Runs the manual's examples as tests.

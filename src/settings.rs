@@ -1,10 +1,12 @@
 //! The choices that a program makes about a node and about each connection.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use verbline_transport::{queue, verbs};
 
+use crate::wire::name::Name;
 use crate::{Error, ErrorKind, SharedKey};
 
 /// What carries a connection's messages.
@@ -127,7 +129,12 @@ pub(crate) struct Settings {
     pub packing: bool,
     pub max_message_len: usize,
     pub send_backlog: usize,
+    pub stream_window: usize,
     pub max_connections: usize,
+    pub max_calls: usize,
+    pub call_timeout: Duration,
+    pub name: Option<String>,
+    pub advertised: Option<String>,
     pub connect_timeout: Duration,
     pub peer_timeout: Duration,
     pub stall_timeout: Duration,
@@ -145,7 +152,12 @@ impl Default for Settings {
             packing: true,
             max_message_len: 64 << 20,
             send_backlog: 256 << 10,
+            stream_window: 256 << 10,
             max_connections: 16_384,
+            max_calls: 16_384,
+            call_timeout: Duration::from_secs(30),
+            name: None,
+            advertised: None,
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(5),
             stall_timeout: Duration::from_secs(60),
@@ -156,6 +168,7 @@ impl Default for Settings {
 
 impl Settings {
     pub const MAX_CONNECTIONS: usize = 1 << 20;
+    pub const LEAST_WINDOW: usize = 2;
     pub const MAX_WORKERS: usize = 250;
     /// As good as for ever, yet safe to add to any instant.
     pub const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 86_400);
@@ -166,6 +179,8 @@ impl Settings {
             ("the number of workers", workers, Self::MAX_WORKERS),
             ("`max_message_len`", self.max_message_len, u32::MAX as usize),
             ("`max_connections`", self.max_connections, Self::MAX_CONNECTIONS),
+            ("`max_calls`", self.max_calls, u32::MAX as usize),
+            ("`stream_window`", self.stream_window, 1 << 30),
         ] {
             if !(1..=most).contains(&value) {
                 return invalid(format!("{name} is {value}; it must be from 1 to {most}"));
@@ -182,6 +197,15 @@ impl Settings {
             }
             *wait = Self::LONGEST_WAIT.min(*wait);
         }
+        // Half of it must be worth a credit.
+        self.stream_window = self.stream_window.max(Self::LEAST_WINDOW);
+        if let Some(name) = &self.name {
+            Name::check(name).map_err(|why| Error::bad_name("name for a node", name, why))?;
+        }
+        if let Some(address) = &self.advertised {
+            Name::check(address).map_err(|why| Error::bad_name("address", address, why))?;
+            checked_address(address)?;
+        }
         if self.transport == Some(Transport::Shm) && self.names_rdma_hardware() {
             return invalid("an RDMA device, port or GID index is named, but the transport is shm; leave out one or the other".into());
         }
@@ -192,4 +216,17 @@ impl Settings {
         let verbs::Options { device, port, gid_index } = &self.verbs;
         device.is_some() || port.is_some() || gid_index.is_some()
     }
+}
+
+pub(crate) fn checked_address(address: impl fmt::Display) -> Result<String, Error> {
+    let address = address.to_string();
+    let named = address.rsplit_once(':').is_some_and(|(host, port)| {
+        let plain = |c: char| !(c == ':' || c.is_whitespace() || c.is_control());
+        !host.is_empty() && host.chars().all(plain) && port.parse::<u16>().is_ok()
+    });
+    if named || address.parse::<SocketAddr>().is_ok() {
+        return Ok(address);
+    }
+    let message = format!("{address:?} is not an address; write host:port, or [::1]:port for IPv6");
+    Err(Error::new(ErrorKind::InvalidInput, message))
 }

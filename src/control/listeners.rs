@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::Control;
 use super::network::SocketId;
-use crate::wire::control::{ListenerKey, WorkerIndex};
+use crate::wire::control::{Introduction, ListenerKey, Message, WorkerIndex};
+use crate::wire::name::Name;
 use crate::{Error, ErrorKind};
 
 const ACCEPTS_PER_STEP: usize = 64;
@@ -56,10 +57,33 @@ impl Control {
         })?;
         let key = ListenerKey(self.environment.random());
         self.listeners.insert(id, Listener { address, key, workers: vec![worker], starved: false });
+        if self.listeners.len() == 1 {
+            self.sessions
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.introduce(id));
+        }
         Ok(address)
     }
 
-    pub(super) fn stop_listening(&mut self, worker: WorkerIndex) {
+    /// Tells the peer of an established session this node's name and address.
+    pub(super) fn introduce(&mut self, id: SocketId) {
+        let Some((_, ends)) = self.sessions.get(&id).and_then(|session| session.peer()) else {
+            return;
+        };
+        let listening = self.listeners.values().next().map(|Listener { address, .. }| {
+            let reached = SocketAddr::new(ends.local.ip().to_canonical(), address.port());
+            if address.ip().is_unspecified() { reached } else { *address }.to_string()
+        });
+        let valid = |text: Option<&String>| Name::new(text?).ok();
+        let name = valid(self.settings.name.as_ref());
+        let address = valid(self.settings.advertised.as_ref().or(listening.as_ref()));
+        self.tell(id, &Message::Introduce(Introduction { name, address }));
+    }
+
+    pub fn stop_listening(&mut self, worker: WorkerIndex) {
         self.listeners.retain(|&id, listener| {
             listener.workers.retain(|&other| other != worker);
             if listener.workers.is_empty() {

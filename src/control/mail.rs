@@ -4,6 +4,7 @@
 //! the life of one connection, and a connection counts against its worker's limit until the
 //! worker has answered for it.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -152,6 +153,7 @@ pub(crate) struct Attachment {
     pub origin: Origin,
     pub peer_token: Token,
     pub max_packet_len: usize,
+    pub peer_window: usize,
     /// On UD, our first sequence number and the peer's.
     pub sequences: Option<(u32, u32)>,
     pub info: ConnectionInfo,
@@ -166,7 +168,23 @@ pub(crate) enum Origin {
     From(Address, QpNumber),
 }
 
-/// What a connection uses, and why.
+/// One life of one node: random, and new at every start.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub(crate) [u64; 2]);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}{:016x}", self.0[0], self.0[1])
+    }
+}
+
+impl fmt::Debug for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NodeId({self})")
+    }
+}
+
+/// Who is at the other end of a connection, what it uses, and why.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnectionInfo {
@@ -177,6 +195,13 @@ pub struct ConnectionInfo {
     /// The peer node's end of the TCP session that set it up. Two nodes share one session, so
     /// this is a port that can be dialled only if it was this node that dialled first.
     pub peer: SocketAddr,
+    /// The peer node, in this life of it.
+    pub peer_node: NodeId,
+    /// The [name](crate::Builder::name) that the peer gives itself.
+    pub peer_name: Option<String>,
+    /// Where the peer says that it can be dialled: what it [advertises](crate::Builder::advertise),
+    /// or else where it listened when this connection was made.
+    pub peer_address: Option<String>,
     /// The [index](crate::Worker::index) of the worker at the other end.
     pub peer_worker: usize,
     /// The longest message that both sides allow.

@@ -140,6 +140,10 @@ impl Control {
         }
     }
 
+    pub fn node(&self) -> mail::NodeId {
+        mail::NodeId(self.node.0)
+    }
+
     /// Adds the next worker, with the supplier of its queue on each port.
     pub fn add_worker(
         &mut self,

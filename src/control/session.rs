@@ -12,7 +12,7 @@ use super::network::{Ends, Network, SocketId};
 use super::ports::Choice;
 use crate::proto::channel::{Channel, Side};
 use crate::proto::handshake::{Acquaintance, Handshake};
-use crate::wire::control::{ConnectionNumber, Greeting, ListenerKey, XrcPair};
+use crate::wire::control::{ConnectionNumber, Greeting, Introduction, ListenerKey, XrcPair};
 use crate::{Error, ErrorKind, QpKind};
 
 /// Far more than the requests of a full connection table: only a peer that does not read gets here.
@@ -38,6 +38,7 @@ pub(super) struct Session {
     /// When the peer counts as lost, or the handshake as failed.
     pub deadline: Instant,
     pub next_heartbeat: Instant,
+    pub introduction: Introduction,
     pub connections: BTreeMap<ConnectionNumber, Serial>,
     pub xrc_receivers: BTreeMap<XrcPair, (PortIndex, Arc<dyn QueuePair>)>,
     pub choices: BTreeMap<QpKind, Choice>,
@@ -51,6 +52,7 @@ impl Session {
             ends,
             deadline,
             next_heartbeat: deadline,
+            introduction: Introduction::default(),
             connections: BTreeMap::new(),
             xrc_receivers: BTreeMap::new(),
             choices: BTreeMap::new(),

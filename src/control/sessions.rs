@@ -120,6 +120,9 @@ impl Control {
             }
             Message::XrcOpened { pair, receiver } => self.on_xrc_opened(id, pair, receiver),
             Message::CloseXrc { pair } => self.on_close_xrc(id, pair),
+            Message::Introduce(introduction) => {
+                self.sessions.entry(id).and_modify(|session| session.introduction = introduction);
+            }
         }
         Ok(())
     }
@@ -166,6 +169,7 @@ impl Control {
         let node = acquaintance.peer.node;
         if side == Side::Listener {
             self.establish(id, acquaintance.peer);
+            self.introduce(id);
         } else {
             session.stage = Stage::Proven(Box::new(acquaintance), self.now + LONGEST_YIELD);
             self.undecided.insert(id);
@@ -221,6 +225,7 @@ impl Control {
             if kept == id {
                 self.establish(id, peer);
                 self.tell(id, &Message::Heartbeat);
+                self.introduce(id);
                 self.ready.insert(id);
             } else {
                 self.sessions.remove(&id);

@@ -14,9 +14,10 @@ use verbline_transport::queue::{BUFFER_LEN, Destination};
 
 use super::Control;
 use super::connections::{Connection, Role, Stage};
-use super::mail::{Attachment, ConnectionInfo, Mail, Origin, PortIndex, Serial};
+use super::mail::{Attachment, ConnectionInfo, Mail, NodeId, Origin, PortIndex, Serial};
 use super::network::SocketId;
 use super::queues::Place;
+use crate::settings::Settings;
 use crate::wire::control::{ConnectionNumber, End, Message, Queues, Request};
 use crate::wire::control::{TransportCode, WorkerIndex, XrcPair};
 use crate::wire::packet::Token;
@@ -134,6 +135,7 @@ impl Control {
             worker: connection.worker,
             max_message_len: self.settings.max_message_len as u32,
             max_packet_len: BUFFER_LEN as u16,
+            window: self.settings.stream_window as u32,
             queues,
         })
     }
@@ -149,10 +151,14 @@ impl Control {
         let lease = connection.lease.as_ref().ok_or_else(session_ended)?;
         self.is_ready(lease)?;
         let session = self.sessions.get(&connection.session).ok_or_else(session_ended)?;
+        let (greeting, ends) = session.peer().ok_or_else(session_ended)?;
         let info = ConnectionInfo {
             transport: self.ports.get(port).transport,
             qp: kind,
-            peer: session.ends.ok_or_else(session_ended)?.peer,
+            peer: ends.peer,
+            peer_node: NodeId(greeting.node.0),
+            peer_name: session.introduction.name.as_deref().map(str::to_owned),
+            peer_address: session.introduction.address.as_deref().map(str::to_owned),
             peer_worker: peer.worker.0.into(),
             max_message_len: self.settings.max_message_len.min(peer.max_message_len as usize),
             skipped: std::mem::take(&mut connection.skipped),
@@ -192,6 +198,7 @@ impl Control {
             origin,
             peer_token: peer.token,
             max_packet_len,
+            peer_window: Settings::LEAST_WINDOW.max(peer.window as usize),
             sequences,
             info,
         };

@@ -4,5 +4,8 @@ pub(crate) mod backlog;
 pub(crate) mod channel;
 pub(crate) mod credit;
 pub(crate) mod handshake;
+pub(crate) mod lag;
+pub(crate) mod mux;
 pub(crate) mod reassembly;
 pub(crate) mod reliable;
+pub(crate) mod topic;

@@ -72,17 +72,27 @@ impl Reassembly {
 pub(crate) struct ReassemblyBudget<Id> {
     /// At least the longest message, so that the first in line can always go on eventually.
     free: usize,
+    /// Claims up to this long are granted without being counted.
+    modest: usize,
     waiting: VecDeque<(Id, usize)>,
 }
 
 impl<Id: Copy + Eq> ReassemblyBudget<Id> {
     pub fn new(bytes: usize) -> Self {
-        Self { free: bytes, waiting: VecDeque::new() }
+        Self::sparing(MODEST_LEN, bytes)
+    }
+
+    pub fn sparing(modest: usize, bytes: usize) -> Self {
+        Self { free: bytes, modest, waiting: VecDeque::new() }
+    }
+
+    pub fn free(&self) -> usize {
+        self.free
     }
 
     /// Returns whether the message may go on at once.
     pub fn claim(&mut self, id: Id, len: usize) -> bool {
-        if len <= MODEST_LEN {
+        if len <= self.modest {
             return true;
         }
         let admitted = self.waiting.is_empty() && len <= self.free;
@@ -98,7 +108,7 @@ impl<Id: Copy + Eq> ReassemblyBudget<Id> {
     pub fn release(&mut self, id: Id, len: usize) {
         match self.waiting.iter().position(|&(waiting, _)| waiting == id) {
             Some(place) => drop(self.waiting.remove(place)),
-            None if len <= MODEST_LEN => {}
+            None if len <= self.modest => {}
             None => self.free += len,
         }
     }

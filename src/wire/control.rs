@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use verbline_transport::device::{Address, Mtu, QpNumber, SrqNumber};
 use verbline_transport::queue::QpEnd;
 
+use super::name::Name;
 use super::packet::Token;
 use crate::Transport;
 
@@ -69,9 +70,17 @@ impl Text {
 }
 
 impl std::fmt::Display for Text {
-    /// Escaped, so that it cannot forge log lines or drive a terminal.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.chars().take(Self::MAX_CHARS).try_for_each(|c| match c {
+        Escaped(&Self::new(&self.0).0).fmt(f)
+    }
+}
+
+/// Displays a peer's words so that they cannot forge log lines or drive a terminal.
+pub(crate) struct Escaped<'a>(pub &'a str);
+
+impl std::fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.chars().try_for_each(|c| match c {
             '"' | '\'' | '\\' => write!(f, "{c}"),
             _ => write!(f, "{}", c.escape_debug()),
         })
@@ -146,6 +155,15 @@ pub(crate) enum Message {
     CloseXrc {
         pair: XrcPair,
     },
+    /// It comes before the sender's first connection, and again if it changes.
+    Introduce(Introduction),
+}
+
+/// What a node says of itself, to peers that it has admitted.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    pub name: Option<Name>,
+    pub address: Option<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,6 +183,8 @@ pub(crate) struct End {
     pub max_message_len: u32,
     /// The size of its receive buffers.
     pub max_packet_len: u16,
+    /// What each channel may have uncredited towards it.
+    pub window: u32,
     pub queues: Queues,
 }
 
@@ -209,6 +229,7 @@ mod tests {
             worker: WorkerIndex(6),
             max_message_len: 7,
             max_packet_len: 8,
+            window: 11,
             queues,
         };
         let request = Message::Connect(Request {
@@ -219,6 +240,6 @@ mod tests {
             end,
         });
         let bytes = postcard::to_stdvec(&request).unwrap();
-        assert_eq!(bytes, [1, 0xac, 2, 3, 1, 4, 2, 5, 6, 7, 8, 2, 9, 10]);
+        assert_eq!(bytes, [1, 0xac, 2, 3, 1, 4, 2, 5, 6, 7, 8, 11, 2, 9, 10]);
     }
 }

@@ -103,9 +103,24 @@ pub(crate) enum FrameKind {
     Fragment = 3,
     Close = 4,
     ReturnCredits = 5,
+    // The rest belong to channels.
+    Call = 6,
+    Reply = 7,
+    Item = 8,
+    Publication = 9,
+    Chunk = 10,
+    Signal = 11,
+    Alias = 12,
 }
 
 impl FrameKind {
+    #[inline]
+    fn of_channel(code: u16) -> Option<Self> {
+        use FrameKind::*;
+        let kinds = [Call, Reply, Item, Publication, Chunk, Signal, Alias];
+        kinds.get(usize::from(code.wrapping_sub(Call as u16))).copied()
+    }
+
     #[inline]
     pub fn header(self, body_len: usize) -> [u8; FRAME_HEADER_LEN] {
         debug_assert!(body_len <= u16::MAX.into());
@@ -125,6 +140,8 @@ pub(crate) enum Frame<'a> {
     Close,
     /// The sender gives up this many credits.
     ReturnCredits(u8),
+    /// Its body is for the connection's channels to read.
+    Channel(FrameKind, &'a [u8]),
 }
 
 impl<'a> Frame<'a> {
@@ -137,6 +154,8 @@ impl<'a> Frame<'a> {
         let kind = header as u16;
         let frame = if kind == FrameKind::Message as u16 {
             Self::Message(body)
+        } else if let Some(kind) = FrameKind::of_channel(kind) {
+            Self::Channel(kind, body)
         } else {
             Self::decode_other(kind, body)?
         };
@@ -187,7 +206,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn decoding_any_bytes_makes_progress_or_stops(bytes in prop::collection::vec(0..6u8, 0..64)) {
+        fn decoding_any_bytes_makes_progress_or_stops(bytes in prop::collection::vec(0..14u8, 0..64)) {
             let mut frames = &bytes[..];
             while let Some((_, rest)) = Frame::decode(frames) {
                 prop_assert!(rest.len() + FRAME_HEADER_LEN <= frames.len());

@@ -22,6 +22,9 @@ pub(super) struct Agenda {
     pub watched: VecDeque<Token>,
     /// They have a UD timer running.
     pub timed: VecDeque<Token>,
+    /// They have calls or streams with deadlines, none of which is before `next_deadline`.
+    pub deadlined: VecDeque<Token>,
+    pub next_deadline: Option<Instant>,
     pub ending: VecDeque<Token>,
     pub next_idle_check: Option<Instant>,
     /// No timer of any kind is due before this.
@@ -31,8 +34,8 @@ pub(super) struct Agenda {
 impl Agenda {
     /// Makes every list long enough for all connections, so that none allocates later.
     pub fn reserve(&mut self, connections: usize) {
-        let Self { due, blocked, writable, watched, timed, .. } = self;
-        for list in [due, blocked, writable, watched, timed] {
+        let Self { due, blocked, writable, watched, timed, deadlined, .. } = self;
+        for list in [due, blocked, writable, watched, timed, deadlined] {
             list.reserve(connections.saturating_sub(list.len()));
         }
     }
@@ -60,6 +63,25 @@ impl Agenda {
             if !std::mem::replace(&mut connection.listed.timed, true) {
                 self.timed.push_back(connection.token);
             }
+            self.wake_at(deadline);
+        }
+    }
+
+    /// Starts the timeouts of a connection's new channels.
+    #[inline]
+    pub fn stamp(&mut self, connection: &mut Connection, now: Instant) {
+        if let Some(deadline) = connection.mux.as_mut().and_then(|mux| mux.stamp(now)) {
+            self.expect_deadline(connection, deadline);
+        }
+    }
+
+    #[inline]
+    pub fn expect_deadline(&mut self, connection: &mut Connection, deadline: Instant) {
+        if !std::mem::replace(&mut connection.listed.deadlined, true) {
+            self.deadlined.push_back(connection.token);
+        }
+        if self.next_deadline.is_none_or(|next| deadline < next) {
+            self.next_deadline = Some(deadline);
             self.wake_at(deadline);
         }
     }

@@ -113,6 +113,10 @@ impl Worker {
             attachment,
         ));
         connection.max_message_len = attachment.info.max_message_len;
+        if let Some(mux) = &mut connection.mux {
+            mux.limits.longest = connection.max_message_len;
+            mux.limits.peer_window = attachment.peer_window;
+        }
         connection.info = Some(Box::new(attachment.info.clone()));
         self.agenda.mark_due(connection);
         self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);

@@ -16,11 +16,25 @@ use crate::{Error, PollMode, SharedKey, Transport};
 /// Any timeout may be [`Duration::MAX`], to turn it off.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Builder {
+pub struct Builder<Threads = ()> {
     pub(crate) settings: Settings,
+    pub(crate) threads: Threads,
 }
 
-impl Builder {
+impl<Threads> Builder<Threads> {
+    /// What peers see as [`peer_name`](crate::ConnectionInfo::peer_name): up to 200 bytes.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = Some(name.into());
+        self
+    }
+
+    /// The `host:port` that peers see as [`peer_address`](crate::ConnectionInfo::peer_address),
+    /// where the one that is bound would not reach this node.
+    pub fn advertise(mut self, address: impl std::fmt::Display) -> Self {
+        self.settings.advertised = Some(address.to_string());
+        self
+    }
+
     /// Uses this transport or fails. By default each connection takes the best one that reaches
     /// its peer: shared memory, then RDMA.
     pub fn transport(mut self, transport: Transport) -> Self {
@@ -78,10 +92,31 @@ impl Builder {
         self
     }
 
-    /// How much may wait on one connection for the peer to take it, before sends are refused. An
-    /// empty backlog takes one message of any length. The default is 256 KiB.
+    /// How much may wait on one connection, stream or subscriber for the peer to take it. An empty
+    /// backlog takes one message of any length. The default is 256 KiB.
     pub fn send_backlog(mut self, bytes: usize) -> Self {
         self.settings.send_backlog = bytes;
+        self
+    }
+
+    /// How much a peer may send on one stream or subscription ahead of the program's reading. An
+    /// empty window takes one message of any length. The default is 256 KiB.
+    pub fn stream_window(mut self, bytes: usize) -> Self {
+        self.settings.stream_window = bytes;
+        self
+    }
+
+    /// The most calls, streams and subscriptions that peers may have open on each worker. More
+    /// are refused as [`Overloaded`](crate::ErrorKind::Overloaded). The default is 16,384.
+    pub fn max_calls(mut self, count: usize) -> Self {
+        self.settings.max_calls = count;
+        self
+    }
+
+    /// The timeout of a call, or of a subscription's confirmation, that is given none of its own.
+    /// The default is 30 s.
+    pub fn call_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.call_timeout = timeout;
         self
     }
 
@@ -105,7 +140,7 @@ impl Builder {
     }
 
     /// How long a live peer may take nothing that waits for it, or leave a message or a close
-    /// unfinished, before its connection is ended. The default is 60 s.
+    /// unfinished, before that connection, stream or subscription is ended. The default is 60 s.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.settings.stall_timeout = timeout;
         self
@@ -117,7 +152,9 @@ impl Builder {
         self.settings.idle_after = quiet;
         self
     }
+}
 
+impl Builder {
     /// Starts a node of one worker.
     ///
     /// # Errors

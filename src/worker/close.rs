@@ -20,7 +20,11 @@ const EXPLANATION_PATIENCE: Duration = Duration::from_millis(500);
 impl Worker {
     /// Begins a clean close. The connection takes no more messages, and delivers those that both
     /// sides have accepted; keep polling until [`Event::Closed`]. The peer's side closes by itself.
+    ///
+    /// Calls in flight are answered first. Streams and subscriptions deliver what has been written
+    /// to them, and end with the connection.
     pub fn close(&mut self, connection: ConnectionId) {
+        self.mark_multicast_for(connection.0);
         let Some(connection) = self.connections.get_mut(connection.0) else { return };
         if !connection.takes_messages() {
             return;
@@ -28,6 +32,7 @@ impl Worker {
         connection.closing = Closing::Queued;
         connection.accepted += 1;
         connection.refused_len = None;
+        connection.refuse_new_channels();
         if let Some(link) = &mut connection.link {
             let mut outlet = self.outlets.of(link);
             link.seal(&mut outlet);
@@ -99,6 +104,7 @@ impl Worker {
         let deadline = self.outlets.environment.now() + DRAIN_TIMEOUT;
         connection.phase = Phase::Ending(Box::new(Ending { cause, deadline, awaits }));
         connection.backlog = Default::default();
+        connection.refuse_new_channels();
         self.agenda.ending.push_back(token);
         self.agenda.wake_at(deadline);
         if let Some(qp) = own_qp {
@@ -164,18 +170,32 @@ impl Worker {
     pub(super) fn finish_endings(&mut self, handler: &mut impl Handler) -> bool {
         let mut any = false;
         for _ in 0..self.agenda.ending.len() {
-            let Some(token) = self.agenda.ending.pop_front() else { break };
+            let Some(&token) = self.agenda.ending.front() else { break };
             if self.connections.get(token).is_some_and(|connection| !self.is_over(connection)) {
-                self.agenda.ending.push_back(token);
-            } else if let Some(connection) = self.connections.remove(token) {
+                self.agenda.ending.rotate_left(1);
+                continue;
+            }
+            // It stays on the list meanwhile, in case the handler panics.
+            self.end_channels(token, handler);
+            self.agenda.ending.pop_front();
+            if let Some(connection) = self.connections.remove(token) {
                 any = true;
-                self.finish(connection, handler);
+                self.report_closed(connection, handler);
             }
         }
         any
     }
 
-    fn finish(&mut self, mut connection: Connection, handler: &mut impl Handler) {
+    fn end_channels(&mut self, token: Token, handler: &mut impl Handler) {
+        let Some(connection) = self.connections.get_mut(token) else { return };
+        if connection.mux.is_some() {
+            let error = verdict(connection);
+            connection.mux(&self.settings).end_all(error.as_ref(), &mut self.ledger);
+            self.report_notices(handler);
+        }
+    }
+
+    fn report_closed(&mut self, mut connection: Connection, handler: &mut impl Handler) {
         let (token, serial) = (connection.token, connection.serial);
         self.tokens.remove(&serial);
         self.request(Request::Detached { serial });

@@ -7,7 +7,9 @@ use verbline_transport::queue::Sweep;
 use super::link::Link;
 use crate::control::mail::{Request, Serial};
 use crate::proto::backlog::Backlog;
+use crate::proto::mux::{Limits, Mux};
 use crate::proto::reassembly::Reassembly;
+use crate::settings::Settings;
 use crate::wire::control::Farewell;
 use crate::wire::packet::Token;
 use crate::{ConnectionInfo, Error};
@@ -63,6 +65,7 @@ pub(super) struct Listed {
     pub blocked: bool,
     pub watched: bool,
     pub timed: bool,
+    pub deadlined: bool,
 }
 
 /// What the last idle check saw.
@@ -104,6 +107,10 @@ pub(super) struct Connection {
     pub last_prompt_turn: u64,
     pub closing: Closing,
     pub returning_credits: bool,
+    /// Made for the first call, stream or subscription.
+    pub mux: Option<Box<Mux>>,
+    /// The backlog and the channels take turns to go first.
+    pub channels_first: bool,
 
     /// Messages given to the program.
     pub delivered: u64,
@@ -111,6 +118,9 @@ pub(super) struct Connection {
     pub peer_closed: bool,
     /// Something was lost, so nothing after it may be delivered.
     pub deaf: bool,
+    /// Either stops the granting of credits.
+    pub awaits_budget: bool,
+    pub held: bool,
 }
 
 impl Connection {
@@ -142,11 +152,46 @@ impl Connection {
         expected.then_some(self.max_message_len)
     }
 
-    /// Stops or resumes granting the peer credits.
-    pub fn pause(&mut self, paused: bool) {
+    pub fn await_budget(&mut self, waits: bool) {
+        self.awaits_budget = waits;
+        self.hold(self.held);
+    }
+
+    pub fn hold(&mut self, held: bool) {
+        self.held = held;
         if let Some(link) = &mut self.link {
-            link.credits.paused = paused;
+            link.credits.paused = held || self.awaits_budget;
         }
+    }
+
+    /// Its channels, which are set up at their first use.
+    #[inline(always)]
+    pub fn mux(&mut self, settings: &Settings) -> &mut Mux {
+        if self.mux.is_none() {
+            self.start_mux(settings);
+        }
+        self.mux.as_mut().expect("it has just been made")
+    }
+
+    #[cold]
+    fn start_mux(&mut self, settings: &Settings) {
+        let limits = Limits {
+            longest: self.max_message_len,
+            window: settings.stream_window,
+            peer_window: self.link.as_ref().map_or(0, |link| link.peer_window),
+            backlog: settings.send_backlog,
+        };
+        let mut mux = Mux::new(self.token, limits);
+        mux.closing = !self.takes_messages();
+        self.mux = Some(Box::new(mux));
+    }
+
+    pub fn has_channel_output(&self) -> bool {
+        self.mux.as_ref().is_some_and(|mux| mux.has_output())
+    }
+
+    pub fn refuse_new_channels(&mut self) {
+        self.mux.iter_mut().for_each(|mux| mux.closing = true);
     }
 
     /// Messages that the peer's side may not have.
@@ -198,9 +243,13 @@ impl Connections {
             last_prompt_turn: u64::MAX,
             closing: Closing::No,
             returning_credits: false,
+            mux: None,
+            channels_first: false,
             reassembly: Reassembly::default(),
             peer_closed: false,
             deaf: false,
+            awaits_budget: false,
+            held: false,
         })
     }
 

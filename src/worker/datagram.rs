@@ -43,7 +43,7 @@ pub(super) struct Group {
 }
 
 impl Datagrams {
-    fn on(&self, transport: Transport) -> Option<&Binding> {
+    pub fn on(&self, transport: Transport) -> Option<&Binding> {
         self.bindings.iter().find(|each| each.address.transport() == transport)
     }
 
@@ -65,8 +65,9 @@ impl Binding {
         self.groups.iter().find(|group| group.address == address)
     }
 
-    /// The event for a packet, if it is a raw datagram that was meant for this binding.
-    fn admit<'a>(&self, received: &'a Received) -> Option<Event<'a>> {
+    /// The event for a packet that is a raw datagram meant for this binding, and whether it is
+    /// marked as a publication.
+    fn admit<'a>(&self, received: &'a Received) -> Option<(Event<'a>, bool)> {
         let datagram = received.datagram().filter(|_| received.qp() == self.qp_number)?;
         let (header, payload) = PacketHeader::decode(datagram.payload())?;
         let local = &self.lease.local.address;
@@ -76,7 +77,8 @@ impl Binding {
             gid => Some(self.groups.iter().find(|each| each.membership.path().gid == gid)?.address),
         };
         let from = DatagramAddress::of_source(self.address.transport(), local, datagram.source())?;
-        (header.token == Token::RAW).then_some(Event::Datagram { from, group, payload })
+        let event = Event::Datagram { from, group, payload };
+        (header.token == Token::RAW).then_some((event, header.flow.control))
     }
 }
 
@@ -187,9 +189,15 @@ impl Worker {
         let mut outcome = Ok(());
         match binding.and_then(|binding| Some((binding.address, binding.admit(&received)?))) {
             // Devices differ in whether a member hears itself.
-            Some((own, Event::Datagram { from, group: Some(_), .. })) if from == own => {}
-            Some((_, event)) => outcome = catch_unwind(AssertUnwindSafe(|| handler(self, event))),
-            None => self.stray_packets += 1,
+            Some((own, (Event::Datagram { from, group: Some(_), .. }, _))) if from == own => {}
+            Some((_, (Event::Datagram { group: Some(group), payload, .. }, true))) => {
+                let deliver = || self.on_multicast(group, payload, handler);
+                outcome = catch_unwind(AssertUnwindSafe(deliver));
+            }
+            Some((_, (event, false))) => {
+                outcome = catch_unwind(AssertUnwindSafe(|| handler(self, event)));
+            }
+            _ => self.stray_packets += 1,
         }
         self.outlets.ports[port.0].queue.release(received);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use verbline_transport::device::{Address, Gid, Lid, LinkLayer, QpNumber};
 use verbline_transport::queue::Source;
 
+use crate::wire::channel::GroupCode;
 use crate::{Error, ErrorKind, Transport};
 
 /// The address of a worker that has [bound datagrams](crate::Worker::bind_datagrams), or of a
@@ -47,6 +48,14 @@ impl DatagramAddress {
         let gid = source.gid.or((link_layer == LinkLayer::InfiniBand).then(|| subnet_of(gid)))?;
         let port = Address { link_layer, lid: source.lid, gid, requires_grh: false };
         Some(Self::of_qp(transport, port, source.qp)).filter(Self::is_valid)
+    }
+
+    /// How a subscription names it, if it is a group.
+    pub(super) fn group_code(&self) -> Option<GroupCode> {
+        match self.target {
+            Target::Group(ip) => Some((self.transport.into(), ip)),
+            Target::Qp(..) => None,
+        }
     }
 
     /// The transport that reaches it.

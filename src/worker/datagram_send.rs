@@ -16,7 +16,7 @@ use super::spares::StoredPacket;
 use super::{DatagramAddress, Worker};
 use crate::control::datagram::Lookup;
 use crate::control::mail::{PortIndex, Request};
-use crate::wire::packet::{Flow, PACKET_HEADER_LEN, PacketHeader, Token};
+use crate::wire::packet::{Flow, PacketHeader, Token};
 
 const MOST_WAITING: usize = 256;
 /// So that one silent port leaves room for the others.
@@ -104,7 +104,7 @@ impl Worker {
         };
         let destination = Destination::Datagram(Arc::clone(handle), qp);
         let queue = &mut self.outlets.ports[binding.port.0].queue;
-        let sent = transmit(queue, binding.qp, &destination, payload);
+        let sent = transmit(queue, binding.qp, &destination, Flow::default(), &[payload]);
         queue.post_sends();
         if sent { Ok(()) } else { Err(SendToError::Full) }
     }
@@ -166,7 +166,7 @@ impl Worker {
     /// blocked connections, under the token that no connection has.
     #[cold]
     pub(super) fn send_waiting_datagrams(&mut self) {
-        let mut starved = false;
+        let mut starved = !self.send_waiting_publications();
         for binding in self.datagrams.iter_mut() {
             let queue = &mut self.outlets.ports[binding.port.0].queue;
             let waiting = &mut binding.outbox.waiting;
@@ -174,7 +174,8 @@ impl Worker {
                 let Some(datagram) = waiting.pop_front() else { break };
                 if let Some(handle) = &datagram.handle {
                     let destination = Destination::Datagram(Arc::clone(handle), datagram.qp);
-                    if transmit(queue, binding.qp, &destination, &datagram.payload.bytes) {
+                    let payload = [&datagram.payload.bytes[..]];
+                    if transmit(queue, binding.qp, &destination, Flow::default(), &payload) {
                         self.outlets.spares.recycle(datagram.payload);
                         continue;
                     }
@@ -184,7 +185,13 @@ impl Worker {
             }
             queue.post_sends();
         }
-        if starved && !self.agenda.blocked.contains(&Token::RAW) {
+        if starved {
+            self.await_room_for_datagrams();
+        }
+    }
+
+    pub(super) fn await_room_for_datagrams(&mut self) {
+        if !self.agenda.blocked.contains(&Token::RAW) {
             self.agenda.blocked.push_back(Token::RAW);
         }
     }
@@ -197,12 +204,19 @@ impl Waiting {
 }
 
 /// Returns false if the queue has no room.
-fn transmit(queue: &mut Queue, qp: QpId, destination: &Destination, payload: &[u8]) -> bool {
+pub(super) fn transmit(
+    queue: &mut Queue,
+    qp: QpId,
+    destination: &Destination,
+    flow: Flow,
+    parts: &[&[u8]],
+) -> bool {
     let Some(mut buffer) = queue.reserve(qp) else { return false };
-    let len = PACKET_HEADER_LEN + payload.len();
-    let (header, body) = buffer.bytes_mut()[..len].split_at_mut(PACKET_HEADER_LEN);
-    header.copy_from_slice(&PacketHeader { token: Token::RAW, flow: Flow::default() }.encode());
-    body.copy_from_slice(payload);
+    let (header, mut len) = (PacketHeader { token: Token::RAW, flow }.encode(), 0);
+    for part in [&header[..]].iter().chain(parts) {
+        buffer.bytes_mut()[len..len + part.len()].copy_from_slice(part);
+        len += part.len();
+    }
     queue.send(buffer, len, destination, SendTag(Token::RAW.bits()));
     true
 }

@@ -65,6 +65,11 @@ impl OpenPacket {
         FRAME_HEADER_LEN + body_len <= self.capacity - self.len
     }
 
+    /// The longest body that fits, given that one does.
+    pub fn room(&self) -> usize {
+        self.capacity - self.len - FRAME_HEADER_LEN
+    }
+
     /// Nothing is added if `fill` panics.
     #[inline(always)]
     pub fn add(&mut self, kind: FrameKind, body_len: usize, fill: impl FnOnce(&mut [u8])) {
@@ -89,6 +94,7 @@ pub(super) struct Link {
     peer_token: Token,
     headers_len: usize,
     packet_len: usize,
+    pub peer_window: usize,
     /// The longest packet that can be sent inline.
     inline_len: usize,
     /// The last packet was full of small messages, so the next probably will be.
@@ -126,6 +132,7 @@ impl Link {
             peer_token: attachment.peer_token,
             headers_len: if reliable.is_some() { DATAGRAM_HEADERS_LEN } else { PACKET_HEADER_LEN },
             packet_len: attachment.max_packet_len,
+            peer_window: attachment.peer_window,
             inline_len: queue.max_inline(qp).min(size_of::<InlinePacket>()),
             streaming: false,
             reliable,
@@ -139,15 +146,21 @@ impl Link {
     /// Whether a message goes in one frame.
     #[inline]
     pub fn fits_whole(&self, len: usize) -> bool {
-        len <= self.packet_len - self.headers_len - FRAME_HEADER_LEN
+        len <= self.longest_body()
     }
 
-    /// Posts a short message at once, in a packet of its own, if nothing is in the way. Otherwise
+    #[inline]
+    pub fn longest_body(&self) -> usize {
+        self.packet_len - self.headers_len - FRAME_HEADER_LEN
+    }
+
+    /// Posts a short frame at once, in a packet of its own, if nothing is in the way. Otherwise
     /// it gives `fill` back. This is the path that latency depends on, so it is compiled apart for
     /// links with and without `UD` reliability.
     #[inline(always)]
     pub fn send_inline<const UD: bool, F: FnOnce(&mut [u8])>(
         &mut self,
+        kind: FrameKind,
         len: usize,
         fill: F,
         outlet: &mut Outlet<'_>,
@@ -158,7 +171,8 @@ impl Link {
         if !clear || reliable.as_ref().is_some_and(|reliable| !reliable.can_send()) {
             return Err(fill);
         }
-        let tag = Receipt { connection: self.token, messages: (!UD).into() }.tag();
+        let messages = u16::from(kind == FrameKind::Message);
+        let tag = Receipt { connection: self.token, messages: if UD { 0 } else { messages } }.tag();
         let (mut fill, mut stored) = (Some(fill), None);
         let packet = &mut outlet.inline_packet.0[..body + len];
         outlet.queue.send_inline(
@@ -170,14 +184,13 @@ impl Link {
                 if let Some(fill) = fill.take() {
                     fill(&mut packet[body..]);
                 }
-                packet[body - FRAME_HEADER_LEN..body]
-                    .copy_from_slice(&FrameKind::Message.header(len));
+                packet[body - FRAME_HEADER_LEN..body].copy_from_slice(&kind.header(len));
                 let header = PacketHeader { token: self.peer_token, flow: credits.spend() };
                 packet[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
                 if let Some(reliable) = reliable {
                     // The copy for retransmission is filled in once the packet is on its way.
                     let (header, copy) =
-                        reliable.send(StoredPacket { bytes: Vec::new(), messages: 1 });
+                        reliable.send(StoredPacket { bytes: Vec::new(), messages });
                     stamp(packet, &header);
                     stored = Some(copy);
                 }
@@ -188,7 +201,7 @@ impl Link {
             return Err(fill);
         }
         if let Some(stored) = stored {
-            *stored = outlet.spares.store(&outlet.inline_packet.0[..body + len], 1);
+            *stored = outlet.spares.store(&outlet.inline_packet.0[..body + len], messages);
         }
         if let Some(reliable) = self.reliable.as_mut().filter(|_| UD) {
             reliable.sent_at(|| outlet.environment.now());
@@ -274,7 +287,7 @@ impl Link {
             let Some(packet) = self.packet_for(LEAST_FRAGMENT_LEN, outlet) else {
                 return Some(message.rest.len());
             };
-            let room = packet.capacity - packet.len - FRAME_HEADER_LEN - prefix.len();
+            let room = packet.room() - prefix.len();
             let (bytes, rest) = message.rest.split_at(room.min(message.rest.len()));
             packet.add(kind, prefix.len() + bytes.len(), |body| {
                 body[..prefix.len()].copy_from_slice(prefix);

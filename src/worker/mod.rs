@@ -3,6 +3,8 @@
 mod agenda;
 mod attach;
 mod builder;
+mod calls;
+mod channels;
 mod close;
 mod connection;
 mod datagram;
@@ -10,9 +12,14 @@ mod datagram_address;
 mod datagram_routes;
 mod datagram_send;
 mod event;
+mod frames;
+mod ids;
 mod link;
+mod multicast;
 pub(crate) mod node;
+mod notices;
 mod port;
+mod publish;
 mod reactor;
 mod receive;
 mod send;
@@ -20,8 +27,11 @@ mod sleeper;
 mod spares;
 mod spin;
 mod stats;
+mod streams;
+mod subscribe;
 mod timers;
 
+use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -29,6 +39,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use core_affinity::CoreId;
 use verbline_transport::device::{EventKind, QueuePair};
 use verbline_transport::queue::Sweep;
@@ -40,10 +51,14 @@ use self::connection::{Connection, Connections};
 use self::datagram::Datagrams;
 pub use self::datagram_address::DatagramAddress;
 pub use self::datagram_send::SendToError;
-pub use self::event::{ConnectionId, DeviceEvent, Event};
+pub use self::event::{DeviceEvent, Event};
+pub use self::ids::{CallId, ConnectionId, StreamId, SubscriptionId, TopicId};
 use self::link::InlinePacket;
+use self::multicast::Multicast;
 use self::node::Node;
 use self::port::Port;
+use self::publish::Topics;
+pub(crate) use self::reactor::Interrupt;
 use self::send::Outlets;
 use self::sleeper::{Sleeper, Source};
 use self::spares::Spares;
@@ -51,11 +66,12 @@ use self::spin::SpinBudget;
 pub use self::stats::Stats;
 use crate::control::WORKER_DROPPED;
 use crate::control::mail::{Inbox, Mail, PortIndex, Request, Serial};
+use crate::proto::mux::Ledger;
 use crate::proto::reassembly::ReassemblyBudget;
-use crate::settings::Settings;
+use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
 use crate::wire::packet::Token;
-use crate::{ConnectOptions, ConnectionInfo, Error, ErrorKind};
+use crate::{ConnectOptions, ConnectionInfo, Error, ErrorKind, NodeId};
 
 /// Half-received messages may take this much, or four of the longest if that is more.
 const LEAST_REASSEMBLY_BUDGET: usize = 64 << 20;
@@ -85,6 +101,13 @@ pub struct Worker {
     in_handler: bool,
     spin_budget: SpinBudget,
     sleeper: Sleeper,
+    ledger: Ledger,
+    topics: Topics,
+    multicast: Multicast,
+    /// A request's callback panicked. That passes through when the poll is done.
+    panic: Option<Box<dyn Any + Send>>,
+    /// The payload that the callback has, if it can be kept without a copy.
+    lent: Bytes,
 
     /// For a message written in place that cannot go straight into a packet.
     scratch: Vec<u8>,
@@ -128,6 +151,11 @@ impl Worker {
         let reassembly_budget =
             settings.max_message_len.saturating_mul(4).max(LEAST_REASSEMBLY_BUDGET);
         Ok(Self {
+            ledger: Ledger::new(settings.max_calls, reassembly_budget),
+            topics: Topics::new(environment.random()),
+            multicast: Multicast::default(),
+            panic: None,
+            lent: Bytes::new(),
             connections: Connections::default(),
             outlets: Outlets {
                 ports,
@@ -163,6 +191,11 @@ impl Worker {
     /// Its place among the workers of [`Builder::build_many`], from 0.
     pub fn index(&self) -> usize {
         self.index.0.into()
+    }
+
+    /// What peers see as [`peer_node`](ConnectionInfo::peer_node).
+    pub fn node_id(&self) -> NodeId {
+        self.node.id
     }
 
     /// Pins the calling thread, which should be the one that polls this worker, to one core.
@@ -241,19 +274,6 @@ impl Worker {
     fn request(&self, request: Request) {
         self.node.commons.requests.post(request);
     }
-}
-
-fn checked_address(address: impl fmt::Display) -> Result<String, Error> {
-    let address = address.to_string();
-    let named = address.rsplit_once(':').is_some_and(|(host, port)| {
-        let plain = |c: char| !(c == ':' || c.is_whitespace() || c.is_control());
-        !host.is_empty() && host.chars().all(plain) && port.parse::<u16>().is_ok()
-    });
-    if named || address.parse::<SocketAddr>().is_ok() {
-        return Ok(address);
-    }
-    let message = format!("{address:?} is not an address; write host:port, or [::1]:port for IPv6");
-    Err(Error::new(ErrorKind::InvalidInput, message))
 }
 
 impl fmt::Debug for Worker {

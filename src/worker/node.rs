@@ -15,7 +15,7 @@ use crate::control::{Commons, Control};
 use crate::environment::Environment;
 use crate::settings::Settings;
 use crate::wire::control::WorkerIndex;
-use crate::{Error, ErrorKind, Transport};
+use crate::{Error, ErrorKind, NodeId, Transport};
 
 pub(super) struct Node {
     /// First, so that it has stopped before the control plane goes. `None` in a simulation.
@@ -23,6 +23,7 @@ pub(super) struct Node {
     /// Workers lock it only to listen and to leave.
     pub control: Arc<Mutex<Control>>,
     pub commons: Commons,
+    pub id: NodeId,
     /// To tell the process that made it from a forked child.
     pub process: u32,
 }
@@ -83,7 +84,8 @@ impl Parts {
     ) -> Result<Vec<Worker>, Error> {
         let Self { commons, ports, queues } = self;
         let (control, thread) = start(&commons, ports)?;
-        let node = Arc::new(Node { thread, control, commons, process: std::process::id() });
+        let id = control.lock().node();
+        let node = Arc::new(Node { thread, control, commons, id, process: std::process::id() });
         let worker = |(index, ports)| Worker::new(Arc::clone(&node), WorkerIndex(index), ports);
         (0..).zip(queues).map(worker).collect()
     }

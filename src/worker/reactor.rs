@@ -15,6 +15,25 @@ use crate::{PollMode, QpKind};
 /// Reading the clock costs several empty polls, so it is read only this often.
 const POLLS_PER_CLOCK_READ: u32 = 64;
 
+/// Work from other threads that ends a wait.
+pub(crate) trait Interrupt {
+    fn is_pending(&self) -> bool;
+
+    /// Calls `sleep` unless work is pending, and sees that new work raises the worker's signal.
+    fn doze(&self, sleep: impl FnOnce());
+}
+
+impl Interrupt for () {
+    #[inline(always)]
+    fn is_pending(&self) -> bool {
+        false
+    }
+
+    fn doze(&self, sleep: impl FnOnce()) {
+        sleep();
+    }
+}
+
 impl Worker {
     /// Does whatever can be done without waiting, and passes each event to `handler`, which may
     /// use the worker to send, connect and close. Returns whether anything happened.
@@ -25,7 +44,8 @@ impl Worker {
     /// # Panics
     ///
     /// If it is called from within a handler. A panic in `handler` passes through, and aborts the
-    /// connection whose message it was handling; the worker remains usable.
+    /// connection whose message it was handling, or fails just the call whose request it was
+    /// handling. The worker remains usable.
     #[inline]
     pub fn poll(&mut self, mut handler: impl FnMut(&mut Self, Event<'_>)) -> bool {
         self.as_reactor(|worker| worker.run_turn(&mut handler))
@@ -43,11 +63,22 @@ impl Worker {
     pub fn wait(
         &mut self,
         timeout: Option<Duration>,
+        handler: impl FnMut(&mut Self, Event<'_>),
+    ) -> bool {
+        self.wait_unless(&(), timeout, handler)
+    }
+
+    #[inline]
+    pub(crate) fn wait_unless(
+        &mut self,
+        interrupt: &impl Interrupt,
+        timeout: Option<Duration>,
         mut handler: impl FnMut(&mut Self, Event<'_>),
     ) -> bool {
         self.as_reactor(|worker| {
             let mut limit = Limit { timeout, start: None };
-            worker.spin(&mut limit, &mut handler) || worker.sleep(&mut limit, &mut handler)
+            worker.spin(interrupt, &mut limit, &mut handler)
+                || worker.sleep(interrupt, &mut limit, &mut handler)
         })
     }
 
@@ -75,16 +106,24 @@ impl Worker {
         self.in_handler = true;
         let outcome = catch_unwind(AssertUnwindSafe(|| run(self)));
         self.in_handler = false;
+        if let Some(panic) = self.panic.take() {
+            resume_unwind(panic);
+        }
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Returns whether anything happened.
     #[inline]
-    fn spin(&mut self, limit: &mut Limit, handler: &mut impl Handler) -> bool {
+    fn spin(
+        &mut self,
+        interrupt: &impl Interrupt,
+        limit: &mut Limit,
+        handler: &mut impl Handler,
+    ) -> bool {
         let mode = self.settings.poll_mode;
         let mut polls = 0u32;
         loop {
-            if self.run_turn(handler) {
+            if self.run_turn(handler) || interrupt.is_pending() {
                 // Work that was there at once says nothing about whether spinning pays.
                 if polls > 0 {
                     self.spin_budget.paid_off();
@@ -109,7 +148,12 @@ impl Worker {
     }
 
     /// Returns whether anything happened.
-    fn sleep(&mut self, limit: &mut Limit, handler: &mut impl Handler) -> bool {
+    fn sleep(
+        &mut self,
+        interrupt: &impl Interrupt,
+        limit: &mut Limit,
+        handler: &mut impl Handler,
+    ) -> bool {
         loop {
             let mut deadline = None;
             if let Some(timeout) = limit.timeout {
@@ -125,9 +169,9 @@ impl Worker {
                 return true;
             }
             if self.set_alarm(deadline) {
-                self.sleeper.sleep();
+                interrupt.doze(|| self.sleeper.sleep());
             }
-            if self.run_turn(handler) {
+            if interrupt.is_pending() || self.run_turn(handler) {
                 return true;
             }
         }
@@ -169,6 +213,7 @@ impl Worker {
         self.polls_until_timers = 1;
         if !(self.agenda.due.is_empty()
             && self.agenda.writable.is_empty()
+            && !self.has_news()
             && self.sweeps.is_empty())
             || self.endings_need_polling()
         {
@@ -216,7 +261,7 @@ impl Worker {
         }
         let agenda = &self.agenda;
         let chores = agenda.due.len() | agenda.writable.len() | agenda.ending.len();
-        if chores | self.sweeps.len() | self.device_events.len() != 0 {
+        if chores | self.sweeps.len() | self.device_events.len() != 0 || self.has_news() {
             progress |= self.do_chores(handler);
         }
         // A message sent after the poll is a first one again.
@@ -288,6 +333,8 @@ impl Worker {
         self.serve_due();
         let mut reported = !(self.agenda.writable.is_empty() && self.device_events.is_empty());
         self.report_device_events(handler);
+        reported |= self.has_news();
+        self.report_notices(handler);
         // Counted first, since the handler may fill a connection and flush it empty again.
         for _ in 0..self.agenda.writable.len() {
             let Some(token) = self.agenda.writable.pop_front() else { break };

@@ -12,13 +12,11 @@ use super::send::Outlets;
 use super::{ConnectionId, Event, Handler, Worker};
 use crate::control::mail::{Origin, PortIndex};
 use crate::proto::credit::Overdrawn;
+use crate::proto::mux::Violation;
 use crate::proto::reliable::Arrival;
 use crate::wire::packet::{Flow, Frame, PacketHeader, Token};
 use crate::wire::sequence::SequenceHeader;
 use crate::{Error, ErrorKind, QpKind};
-
-/// How the peer broke the protocol.
-type Violation = &'static str;
 
 impl Worker {
     #[inline(always)]
@@ -141,7 +139,7 @@ impl Worker {
         handler: &mut impl Handler,
     ) -> Result<(), Violation> {
         if first {
-            self.open(token, handler);
+            self.report_connected(token, handler);
         }
         let (connection, mut messages) = (ConnectionId(token), 0);
         while !frames.is_empty() {
@@ -152,6 +150,7 @@ impl Worker {
                     messages += 1;
                     handler(self, Event::Message { connection, payload });
                 }
+                Frame::Channel(kind, body) => self.on_channel_frame(token, kind, body, handler)?,
                 other => longest = self.on_rare_frame(token, other, handler)?,
             }
         }
@@ -162,7 +161,7 @@ impl Worker {
     }
 
     #[cold]
-    fn open(&mut self, token: Token, handler: &mut impl Handler) {
+    fn report_connected(&mut self, token: Token, handler: &mut impl Handler) {
         let Some(connection) = self.connections.get_mut(token) else { return };
         if !connection.is_ending() {
             connection.phase = Phase::Open;
@@ -187,7 +186,7 @@ impl Worker {
             Frame::FirstFragment { total_len, bytes } if Some(total_len as usize) <= longest => {
                 connection.reassembly.begin(total_len as usize, &mut self.reassembly_spare);
                 let admitted = self.reassembly_budget.claim(token, total_len as usize);
-                connection.pause(!admitted);
+                connection.await_budget(!admitted);
                 self.on_fragment(token, bytes, handler)?;
             }
             Frame::Fragment(bytes) => self.on_fragment(token, bytes, handler)?,
@@ -200,7 +199,7 @@ impl Worker {
                         .map_err(|Overdrawn| "it returned credits that it lacks")?;
                 }
             }
-            Frame::Message(_) | Frame::FirstFragment { .. } | Frame::Close => {
+            Frame::Message(_) | Frame::FirstFragment { .. } | Frame::Close | Frame::Channel(..) => {
                 return Err("a message that is too long, inside another or after the close");
             }
         }
@@ -216,7 +215,7 @@ impl Worker {
         let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
         if let Some(message) = connection.reassembly.add(bytes)? {
             connection.delivered += 1;
-            connection.pause(false);
+            connection.await_budget(false);
             self.release_reassembly_claim(token, message.len());
             handler(self, Event::Message { connection: ConnectionId(token), payload: &message });
             if let Some(connection) = self.connections.get_mut(token) {
@@ -230,7 +229,7 @@ impl Worker {
         self.reassembly_budget.release(token, len);
         while let Some(next) = self.reassembly_budget.admit_next() {
             if let Some(connection) = self.connections.get_mut(next) {
-                connection.pause(false);
+                connection.await_budget(false);
                 self.agenda.mark_due(connection);
             }
         }
@@ -243,6 +242,7 @@ impl Worker {
         let Some(link) = &connection.link else { return };
         if connection.closing == Closing::Queued
             || !connection.backlog.is_empty()
+            || connection.mux.as_ref().is_some_and(|mux| mux.needs_serving())
             || link.credits.control_due()
             || link.reliable.as_ref().is_some_and(|ud| ud.ack_due() || ud.retransmission_due())
         {

@@ -4,15 +4,19 @@
 //! for the next poll or flush, never for a timer. What finds no credit or buffer waits in the
 //! connection's backlog.
 
+use std::time::Instant;
+
 use verbline_transport::copy_short;
 
 use super::connection::{Closing, Connection, Phase};
+use super::frames::Frames;
 use super::link::{InlinePacket, Link, OpenPacket, Outlet};
 use super::port::Port;
 use super::spares::Spares;
 use super::{ConnectionId, Worker};
 use crate::environment::Environment;
 use crate::proto::backlog::Unsent;
+use crate::proto::mux::Ledger;
 use crate::wire::packet::{FrameKind, Token};
 use crate::{Error, ErrorKind, SendError};
 
@@ -93,6 +97,10 @@ impl Worker {
             link.packet_for(len, &mut outlet)
         });
         if let Some(packet) = packet {
+            // If `fill` panics, the next poll must still find the packet.
+            if !std::mem::replace(&mut connection.listed.due, true) {
+                self.agenda.due.push_back(token);
+            }
             packet.add(FrameKind::Message, len, fill);
             self.accept(token);
             return Ok(());
@@ -159,8 +167,8 @@ impl Worker {
             return Err(fill);
         }
         match link.reliable.is_some() {
-            true => link.send_inline::<true, _>(len, fill, &mut outlet)?,
-            false => link.send_inline::<false, _>(len, fill, &mut outlet)?,
+            true => link.send_inline::<true, _>(FrameKind::Message, len, fill, &mut outlet)?,
+            false => link.send_inline::<false, _>(FrameKind::Message, len, fill, &mut outlet)?,
         }
         connection.accepted += 1;
         connection.last_prompt_turn = self.turn;
@@ -191,6 +199,13 @@ impl Worker {
     fn accept(&mut self, token: Token) {
         let Some(connection) = self.connections.get_mut(token) else { return };
         connection.accepted += 1;
+        self.see_off(token);
+    }
+
+    /// Sends what has been written now if it is the first since the last poll, or else at the next.
+    #[inline]
+    pub(super) fn see_off(&mut self, token: Token) {
+        let Some(connection) = self.connections.get_mut(token) else { return };
         let first = std::mem::replace(&mut connection.last_prompt_turn, self.turn) != self.turn;
         match &mut connection.link {
             Some(link) if first && connection.backlog.is_empty() => {
@@ -223,7 +238,7 @@ impl Worker {
 
     pub(super) fn serve_due(&mut self) {
         while let Some(token) = self.agenda.due.pop_front() {
-            if let Err(error) = self.serve(token) {
+            if let Err(error) = self.serve_connection(token) {
                 self.fail(token, error);
             }
         }
@@ -231,7 +246,7 @@ impl Worker {
     }
 
     /// Sends all that a connection has to send and can.
-    fn serve(&mut self, token: Token) -> Result<(), Error> {
+    fn serve_connection(&mut self, token: Token) -> Result<(), Error> {
         let Some(connection) = self.connections.get_mut(token) else {
             self.send_waiting_datagrams();
             return Ok(());
@@ -243,8 +258,14 @@ impl Worker {
             Phase::Open => true,
             Phase::Ending(_) => false,
         };
+        let mux = connection.mux.as_ref().filter(|mux| mux.needs_serving());
+        let now = mux.map(|_| self.outlets.environment.now());
+        if let Some(now) = now {
+            self.agenda.stamp(connection, now);
+        }
         let Some(link) = connection.link.as_ref().filter(|_| may_speak) else { return Ok(()) };
-        let starved = write_out(connection, &mut { self.outlets.of(link) })?;
+        let outlet = &mut self.outlets.of(link);
+        let starved = write_out(connection, outlet, now.map(|now| (now, &mut self.ledger)))?;
         if starved && !std::mem::replace(&mut connection.listed.blocked, true) {
             self.agenda.blocked.push_back(token);
         }
@@ -276,11 +297,26 @@ fn admit(
     Ok(connection)
 }
 
-/// Returns whether something is left waiting for room on the queue.
-fn write_out(connection: &mut Connection, outlet: &mut Outlet<'_>) -> Result<bool, Error> {
+/// Returns whether something is left waiting for room on the queue. `channels` is what they need,
+/// if they have anything to send.
+fn write_out(
+    connection: &mut Connection,
+    outlet: &mut Outlet<'_>,
+    mut channels: Option<(Instant, &mut Ledger)>,
+) -> Result<bool, Error> {
     let Some(link) = &mut connection.link else { return Ok(false) };
     link.starved = false;
     link.retransmit(outlet);
+    let mut pump = |link: &mut Link, outlet: &mut Outlet<'_>| {
+        if let Some(((now, ledger), mux)) = channels.take().zip(connection.mux.as_mut()) {
+            mux.pump(&mut Frames { link, outlet }, now, ledger);
+        }
+    };
+    // Turns change only when there is room, or every other pass could be the fruitless one.
+    let (channels_first, packets_sent) = (connection.channels_first, link.packets_sent);
+    if channels_first {
+        pump(link, outlet);
+    }
     while let Some(message) = connection.backlog.front() {
         if message.total_len > connection.max_message_len {
             // It was accepted before the peer's limit was known.
@@ -297,8 +333,10 @@ fn write_out(connection: &mut Connection, outlet: &mut Outlet<'_>) -> Result<boo
             link.pack_from(&mut connection.backlog, connection.max_message_len);
         }
     }
+    pump(link, outlet);
     if connection.closing == Closing::Queued
         && connection.backlog.is_empty()
+        && connection.mux.as_ref().is_none_or(|mux| !mux.holds_close())
         && let Some(packet) = link.packet_for(0, outlet)
     {
         packet.add(FrameKind::Close, 0, |_| ());
@@ -311,6 +349,7 @@ fn write_out(connection: &mut Connection, outlet: &mut Outlet<'_>) -> Result<boo
         }
     }
     link.seal(outlet);
+    connection.channels_first ^= link.packets_sent != packets_sent;
     link.grant_credits(outlet);
     link.acknowledge(false, outlet);
     Ok(link.starved)

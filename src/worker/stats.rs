@@ -8,6 +8,10 @@ use super::Worker;
 pub struct Stats {
     /// Connections, from the request to the `Closed` event.
     pub connections: usize,
+    /// Calls, streams and subscriptions, begun by either side, until both have let go of them.
+    pub channels: usize,
+    /// What those count against windows and budgets: requests, unsent replies and long messages.
+    pub channel_bytes: usize,
     /// QPs on its CQs, draining ones too.
     pub qps: usize,
     /// Send buffers that are being filled or that a device may still read.
@@ -37,6 +41,7 @@ impl Worker {
     pub fn stats(&self) -> Stats {
         let mut stats = Stats {
             connections: self.connections.len(),
+            channel_bytes: self.ledger.bytes_held(),
             retransmissions: self.past_retransmissions,
             stray_packets: self.stray_packets,
             ..Stats::default()
@@ -44,6 +49,10 @@ impl Worker {
         for link in self.connections.iter().filter_map(|connection| connection.link.as_ref()) {
             stats.credits_granted += link.credits.promised() as usize;
             stats.retransmissions += link.reliable.as_ref().map_or(0, |ud| ud.retransmissions());
+        }
+        for mux in self.connections.iter().filter_map(|connection| connection.mux.as_ref()) {
+            stats.channels += mux.channels();
+            stats.channel_bytes += mux.request_bytes();
         }
         for port in &self.outlets.ports {
             let (census, counters) = (port.queue.census(), port.queue.counters());

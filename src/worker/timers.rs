@@ -34,11 +34,34 @@ impl Worker {
         }
         self.expire_endings(now);
         self.run_datagram_timers(now);
+        self.expire_channels(now);
+        self.run_multicast_timer(now);
         if self.agenda.next_idle_check.take_if(|check| *check <= now).is_some() {
             self.check_watched(now);
         }
         if let Some(check) = self.agenda.next_idle_check {
             self.agenda.wake_at(check);
+        }
+    }
+
+    fn expire_channels(&mut self, now: Instant) {
+        if self.agenda.next_deadline.take_if(|deadline| *deadline <= now).is_none() {
+            return self.agenda.next_deadline.into_iter().for_each(|at| self.agenda.wake_at(at));
+        }
+        for _ in 0..self.agenda.deadlined.len() {
+            let token = self.agenda.deadlined.pop_front();
+            let Some(connection) = token.and_then(|token| self.connections.get_mut(token)) else {
+                continue;
+            };
+            connection.listed.deadlined = false;
+            let mux = connection.mux(&self.settings);
+            let (next, has_output) = (mux.expire(now, &mut self.ledger), mux.has_output());
+            if let Some(deadline) = next {
+                self.agenda.expect_deadline(connection, deadline);
+            }
+            if has_output {
+                self.agenda.mark_due(connection);
+            }
         }
     }
 
@@ -77,10 +100,14 @@ impl Worker {
             let connection = self.connections.get_mut(token).filter(|each| !each.is_ending());
             let Some(connection) = connection else { continue };
             let outcome = check(connection, &mut self.outlets.ports, &self.settings);
-            if connection.returning_credits {
+            let Settings { idle_after, stall_timeout, .. } = self.settings;
+            let mux = connection.mux.as_mut();
+            let channels_wait = mux
+                .is_some_and(|mux| mux.check_stalls(idle_after, stall_timeout, &mut self.ledger));
+            if connection.returning_credits || connection.has_channel_output() {
                 self.agenda.mark_due(connection);
             }
-            match outcome {
+            match outcome.map(|busy| busy || channels_wait) {
                 Ok(true) => self.agenda.watched.push_back(token),
                 Ok(false) => connection.listed.watched = false,
                 Err(error) => self.fail(token, error),
@@ -105,6 +132,7 @@ fn check(
     ports: &mut [Port],
     settings: &Settings,
 ) -> Result<bool, Error> {
+    let has_channel_output = connection.has_channel_output();
     let Connection { link: Some(link), watch, .. } = connection else { return Ok(false) };
     let sent = std::mem::replace(&mut watch.packets_sent, link.packets_sent) != link.packets_sent;
     let heard = std::mem::replace(&mut watch.packets_received, link.packets_received)
@@ -116,7 +144,7 @@ fn check(
     let grew = std::mem::replace(&mut watch.packets_reassembled, reassembled) != reassembled;
     let completed =
         std::mem::replace(&mut watch.delivered, connection.delivered) != connection.delivered;
-    let sending = connection.accepted > connection.confirmed;
+    let sending = connection.accepted > connection.confirmed || has_channel_output;
     if !sent && !sending {
         connection.backlog.shrink();
         connection.returning_credits = link.credits.has_surplus();

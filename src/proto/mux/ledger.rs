@@ -1,0 +1,106 @@
+//! What all the channels of a worker share: its methods, its limits and its news.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+
+use super::{Key, Purpose};
+use crate::proto::lag::Entry;
+use crate::proto::reassembly::ReassemblyBudget;
+use crate::wire::channel::{EAGER_LEN, GroupCode, Timeout};
+use crate::wire::name::Name;
+use crate::{Error, Lag, Metadata};
+
+/// What the worker must act on or tell the program, in order.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Request {
+        purpose: Purpose,
+        method: Name,
+        metadata: Metadata,
+        body: Bytes,
+        timeout: Timeout,
+    },
+    Reply(Bytes),
+    Item(Purpose, Bytes),
+    Entry(Entry),
+    Finished,
+    /// A stream has room, or an answer to its sync.
+    Writable,
+    /// The connection has room for another channel.
+    Vacancy,
+    Subscribe {
+        pattern: Name,
+        lag: Lag,
+        group: Option<GroupCode>,
+    },
+    Confirmed {
+        epoch: u64,
+        position: u64,
+    },
+    Mark {
+        topic: Name,
+        sequence: u64,
+    },
+    Lagging,
+    CaughtUp,
+    /// A long parcel's turn has come.
+    Admitted,
+    Ended(Purpose, Option<Error>),
+}
+
+pub(crate) struct Ledger {
+    pub notices: VecDeque<(Key, Notice)>,
+    pub methods: BTreeMap<Name, Purpose>,
+    /// The program itself refuses the methods that it lacks.
+    pub takes_any_method: bool,
+    /// The channels that peers have open, and how many they may.
+    pub(super) accepted: usize,
+    pub(super) max_accepted: usize,
+    /// Replies that wait to leave, and how much of that is too much.
+    pub(super) reply_bytes: usize,
+    pub(super) budget: usize,
+    /// For the peers' channels, then ours. Requests that wait for our own calls to be answered
+    /// must not keep those answers out.
+    budgets: [ReassemblyBudget<Key>; 2],
+}
+
+impl Ledger {
+    pub fn new(max_accepted: usize, budget: usize) -> Self {
+        Self {
+            notices: VecDeque::new(),
+            methods: BTreeMap::new(),
+            takes_any_method: false,
+            accepted: 0,
+            max_accepted,
+            reply_bytes: 0,
+            budget,
+            budgets: [(); 2].map(|()| ReassemblyBudget::sparing(EAGER_LEN, budget)),
+        }
+    }
+
+    pub(super) fn serves(&self, method: &str, purpose: Purpose) -> bool {
+        self.takes_any_method || self.methods.get(method) == Some(&purpose)
+    }
+
+    pub(super) fn tell(&mut self, key: Key, notice: Notice) {
+        self.notices.push_back((key, notice));
+    }
+
+    /// Returns whether the parcel may come at once.
+    pub(super) fn claim(&mut self, key: Key, len: usize) -> bool {
+        self.budgets[usize::from(key.id().is_ours())].claim(key, len)
+    }
+
+    pub(super) fn release(&mut self, key: Key, len: usize) {
+        let budget = &mut self.budgets[usize::from(key.id().is_ours())];
+        budget.release(key, len);
+        while let Some(next) = budget.admit_next() {
+            self.notices.push_back((next, Notice::Admitted));
+        }
+    }
+
+    pub fn bytes_held(&self) -> usize {
+        self.reply_bytes + self.budgets.iter().map(|each| self.budget - each.free()).sum::<usize>()
+    }
+}

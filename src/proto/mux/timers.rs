@@ -1,0 +1,94 @@
+//! Deadlines, and channels that have stalled.
+
+use std::time::{Duration, Instant};
+
+use super::channel::Pipe;
+use super::{Ledger, Mux};
+use crate::wire::channel::Status;
+use crate::{Error, ErrorKind, Lag};
+
+impl Mux {
+    /// Starts the timeouts of new channels, and returns when the next may end. Doing this after
+    /// their requests have left keeps the clock off their path, and can only make them longer.
+    #[inline]
+    pub fn stamp(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(id) = self.unstamped.pop() {
+            let Some(channel) = self.table.get_mut(id) else { continue };
+            let Some(timeout) = channel.timeout.get() else { continue };
+            channel.deadline = channel.deadline.or(now.checked_add(timeout));
+            self.earliest = earlier(self.earliest, channel.deadline);
+        }
+        self.earliest
+    }
+
+    /// Ends what is past its deadline, and returns when the next may be.
+    pub fn expire(&mut self, now: Instant, ledger: &mut Ledger) -> Option<Instant> {
+        if self.earliest.take_if(|earliest| *earliest <= now).is_none() {
+            return self.earliest;
+        }
+        for id in self.table.ids() {
+            let Some(channel) = self.table.get(id) else { continue };
+            if channel.deadline.is_none_or(|deadline| deadline > now) {
+                self.earliest = earlier(self.earliest, channel.deadline);
+                continue;
+            }
+            let error = Error::timed_out(channel.timeout.get().unwrap_or_default());
+            self.abort(id, Status::TimedOut, Some(error), ledger);
+        }
+        self.earliest
+    }
+
+    /// Ends the channels that have waited `limit` for the peer, given that the last check was
+    /// `interval` ago. Returns whether any still waits.
+    pub fn check_stalls(
+        &mut self,
+        interval: Duration,
+        limit: Duration,
+        ledger: &mut Ledger,
+    ) -> bool {
+        let mut any = false;
+        for id in self.table.ids() {
+            let Some(pipe) = self.table.get_mut(id).and_then(|each| each.pipe.as_mut()) else {
+                continue;
+            };
+            let waits = awaits_peer(pipe, self.limits.peer_window);
+            let stalled = waits & !std::mem::take(&mut pipe.advanced);
+            pipe.stalled_for = if stalled { pipe.stalled_for + interval } else { Duration::ZERO };
+            any |= waits;
+            if pipe.stalled_for <= limit {
+                continue;
+            }
+            pipe.stalled_for = Duration::ZERO;
+            if pipe.outlet.feed.is_some() {
+                self.evict(id, ledger);
+            } else {
+                let message = format!(
+                    "the peer has taken or sent none of it for {limit:?}; see that it reads, or raise `stall_timeout`"
+                );
+                self.abort(
+                    id,
+                    Status::Stalled,
+                    Some(Error::new(ErrorKind::Stalled, message)),
+                    ledger,
+                );
+            }
+        }
+        any
+    }
+}
+
+fn awaits_peer(Pipe { outlet, inlet, .. }: &Pipe, window: usize) -> bool {
+    if let Some(feed) = &outlet.feed {
+        // Any other subscriber holds nobody up.
+        return feed.queue.lag == Lag::Wait && feed.lagging;
+    }
+    let needs_credit = outlet.queue.front().is_some_and(|next| next.item_len().is_some());
+    (needs_credit && outlet.uncredited >= window)
+        || outlet.sending.as_ref().is_some_and(|sending| sending.awaits_leave)
+        || (inlet.claim.is_some() && inlet.receiving.as_ref().is_some_and(|it| it.bytes.is_some()))
+}
+
+#[inline]
+fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b)
+}

@@ -1,0 +1,107 @@
+//! Channels' frames as they arrive. Whole ones are lent to the program straight from the packet.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U16;
+
+use super::{CallId, ConnectionId, Event, Handler, StreamId, SubscriptionId, Worker};
+use crate::Metadata;
+use crate::proto::mux::{Key, Purpose, Violation};
+use crate::wire::channel::{Alias, ChannelId, NamedHead, Timeout};
+use crate::wire::packet::{FrameKind, Token};
+
+const CUT: Violation = "a frame that is cut short";
+const TOO_LONG: Violation = "a message that is too long";
+
+impl Worker {
+    #[inline(never)]
+    pub(super) fn on_channel_frame(
+        &mut self,
+        token: Token,
+        kind: FrameKind,
+        body: &[u8],
+        handler: &mut impl Handler,
+    ) -> Result<(), Violation> {
+        let Some(connection) = self.connections.get_mut(token).filter(|each| each.known) else {
+            return Ok(());
+        };
+        let mux = connection.mux(&self.settings);
+        let (id, rest) = U16::read_from_prefix(body).map_err(|_| CUT)?;
+        let (number, id, longest) = (id.get(), ChannelId::from_peer(id), mux.limits.longest);
+        let named = || match NamedHead::ref_from_prefix(body) {
+            Ok((_, payload)) if payload.len() > longest => Err(TOO_LONG),
+            Ok((head, payload)) => Ok((Alias(head.alias.get()), head.number.get(), payload)),
+            Err(_) => Err(CUT),
+        };
+        match kind {
+            FrameKind::Call => {
+                let (alias, timeout, payload) = named()?;
+                let timeout = Timeout(timeout);
+                let accepted = mux.accept_call(id, alias, payload.len(), timeout, &mut self.ledger);
+                let Some((key, method)) = accepted? else { return Ok(()) };
+                static NONE: Metadata = Metadata::new();
+                let (call, timeout) = (CallId(key), timeout.get());
+                let event =
+                    Event::Request { call, method: &method, payload, metadata: &NONE, timeout };
+                self.hand_over_request(key, event, handler);
+                if let Some(mux) = self.mux(token) {
+                    mux.after_request(key, alias, method);
+                }
+            }
+            FrameKind::Reply | FrameKind::Item if rest.len() > longest => return Err(TOO_LONG),
+            FrameKind::Reply => {
+                if let Some(key) = mux.on_reply(id, &mut self.ledger)? {
+                    handler(self, Event::Reply { call: CallId(key), result: Ok(rest) });
+                }
+            }
+            FrameKind::Item => {
+                if let Some((key, purpose)) = mux.on_item(id, rest.len(), false)? {
+                    handler(self, item(key, purpose, rest));
+                }
+            }
+            FrameKind::Publication => {
+                let (alias, sequence, payload) = named()?;
+                let Some((key, _)) = mux.on_item(id, payload.len(), true)? else { return Ok(()) };
+                let (subscription, name) = (SubscriptionId(key), mux.lend_name(alias)?);
+                handler(self, Event::Publication { subscription, topic: &name, sequence, payload });
+                if let Some(mux) = self.mux(token) {
+                    mux.give_back(alias, name);
+                }
+            }
+            FrameKind::Alias => mux.define_alias(Alias(number), rest)?,
+            _ => {
+                match kind {
+                    FrameKind::Chunk => mux.on_chunk(id, rest, &mut self.ledger)?,
+                    _ => mux.on_signal(id, rest, &mut self.ledger)?,
+                }
+                // At once, so that they keep their place among the frames that are lent.
+                self.report_notices(handler);
+            }
+        }
+        Ok(())
+    }
+
+    /// A panic fails that call or stream alone, and passes through when the poll is done.
+    #[inline(always)]
+    pub(super) fn hand_over_request(
+        &mut self,
+        key: Key,
+        event: Event<'_>,
+        handler: &mut impl Handler,
+    ) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| handler(self, event))) {
+            self.panic.get_or_insert(panic);
+            // It may have been answered before the panic.
+            let _ = self.reject(CallId(key), "it panicked");
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn item(key: Key, purpose: Purpose, payload: &[u8]) -> Event<'_> {
+    match purpose {
+        Purpose::Messages => Event::Message { connection: ConnectionId(key.connection), payload },
+        _ => Event::StreamMessage { stream: StreamId(key), payload },
+    }
+}

@@ -1,0 +1,137 @@
+//! How channels' frames get onto a link: straight from the program's bytes if nothing is in the
+//! way, and otherwise from their queues. They leave as plain messages do.
+
+use verbline_transport::copy_short;
+
+use super::Worker;
+use super::link::{Link, Outlet};
+use crate::SendError;
+use crate::proto::mux::{Ledger, Mux, Sink};
+use crate::wire::packet::{FrameKind, Token};
+
+pub(super) struct Frames<'a, 'b> {
+    pub link: &'a mut Link,
+    pub outlet: &'a mut Outlet<'b>,
+}
+
+impl Sink for Frames<'_, '_> {
+    fn longest(&self) -> usize {
+        self.link.longest_body()
+    }
+
+    fn room(&mut self, least: usize) -> Option<usize> {
+        self.link.packet_for(least, self.outlet).map(|packet| packet.room())
+    }
+
+    fn put(&mut self, kind: FrameKind, head: &[u8], body: &[u8]) -> Option<()> {
+        let len = head.len() + body.len();
+        self.link.packet_for(len, self.outlet)?.add(kind, len, fill(head, body));
+        Some(())
+    }
+}
+
+#[inline(always)]
+fn fill<'a>(head: &'a [u8], body: &'a [u8]) -> impl FnOnce(&mut [u8]) + Copy + 'a {
+    #[inline(always)]
+    move |frame| {
+        let (start, rest) = frame.split_at_mut(head.len());
+        start.copy_from_slice(head);
+        copy_short(body, rest);
+    }
+}
+
+impl Worker {
+    /// The channels of a connection that has any.
+    #[inline(always)]
+    pub(super) fn mux(&mut self, token: Token) -> Option<&mut Mux> {
+        self.connections.get_mut(token)?.mux.as_deref_mut()
+    }
+
+    /// Writes a frame now, or returns false. Unless it has left, the connection is then due.
+    #[inline(always)]
+    pub(super) fn write_frame<const HEAD: usize>(
+        &mut self,
+        token: Token,
+        kind: FrameKind,
+        head: [u8; HEAD],
+        body: &[u8],
+    ) -> bool {
+        let Some(connection) = self.connections.get_mut(token) else { return false };
+        let clear = connection.backlog.is_empty()
+            && connection.takes_messages()
+            && body.len() <= connection.max_message_len;
+        let Some(link) = connection.link.as_mut().filter(|_| clear) else { return false };
+        let (len, fill) = (HEAD + body.len(), fill(&head, body));
+        if let Some(packet) = &mut link.open
+            && connection.listed.due
+            && self.outlets.packing
+            && packet.fits(len)
+        {
+            packet.add(kind, len, fill);
+            return true;
+        }
+        if connection.last_prompt_turn != self.turn {
+            let mut outlet = self.outlets.of(link);
+            outlet.queue.expect_send();
+            let sent = match link.reliable.is_some() {
+                true => link.send_inline::<true, _>(kind, len, fill, &mut outlet),
+                false => link.send_inline::<false, _>(kind, len, fill, &mut outlet),
+            };
+            if sent.is_ok() {
+                connection.last_prompt_turn = self.turn;
+                self.agenda.follow(
+                    connection,
+                    &*self.outlets.environment,
+                    self.settings.idle_after,
+                );
+                return true;
+            }
+        }
+        self.begin_packet_with(token, kind, &head, body)
+    }
+
+    #[inline(never)]
+    fn begin_packet_with(
+        &mut self,
+        token: Token,
+        kind: FrameKind,
+        head: &[u8],
+        body: &[u8],
+    ) -> bool {
+        let link = self.connections.get_mut(token).and_then(|connection| connection.link.as_mut());
+        let written =
+            link.filter(|link| link.fits_whole(head.len() + body.len())).and_then(|link| {
+                let outlet = &mut self.outlets.of(link);
+                Frames { link, outlet }.put(kind, head, body)
+            });
+        written.map(|()| self.see_off(token)).is_some()
+    }
+
+    /// Changes a connection's channels, and sees to whatever they then have to send.
+    pub(super) fn with_mux<T>(
+        &mut self,
+        token: Token,
+        change: impl FnOnce(&mut Mux, &mut Ledger) -> T,
+    ) -> Option<T> {
+        let connection = self.connections.get_mut(token)?;
+        let mux = connection.mux(&self.settings);
+        let outcome = change(mux, &mut self.ledger);
+        if mux.needs_serving() {
+            self.agenda.mark_due(connection);
+            if std::mem::replace(&mut connection.last_prompt_turn, self.turn) != self.turn {
+                self.serve_due();
+            }
+        }
+        Some(outcome)
+    }
+
+    /// Like [`with_mux`](Self::with_mux), for what a closing connection refuses.
+    pub(super) fn with_open_mux<T>(
+        &mut self,
+        token: Token,
+        change: impl FnOnce(&mut Mux) -> Result<T, SendError>,
+    ) -> Result<T, SendError> {
+        let open = |mux: &mut Mux, _: &mut Ledger| (!mux.closing).then(|| change(mux));
+        self.with_mux(token, open).flatten().unwrap_or(Err(SendError::Closed))
+    }
+}
