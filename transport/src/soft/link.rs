@@ -226,7 +226,8 @@ pub(crate) trait Links: Send + Sized + 'static {
     const PACES_DATAGRAMS: bool = false;
 
     /// Whether a verdict comes only once the receiving engine is polled. Such a link copies every
-    /// XRC payload during the send, because the engine may complete it without a verdict.
+    /// XRC payload during the send, and delivers it even if it is withdrawn or the links are
+    /// dropped, because the engine may complete it without a verdict.
     const WAITS_FOR_POLLS: bool = false;
 
     #[inline]

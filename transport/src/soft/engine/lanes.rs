@@ -3,18 +3,21 @@
 //! An adapter acknowledges whether or not its program polls. A link that waits for polls cannot,
 //! and since a QP's sends complete in order, one idle receiver would stop a whole shared QP. So
 //! when the first send has waited a while, the engine adopts all that are on their way to that
-//! receiver: it keeps copies, in case they must be sent again, and completes the originals.
+//! receiver: it keeps copies, in case they must be sent again, and completes the originals. And
+//! sends that wait for room on one receiver's link let those to the others pass.
 
 use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::queues::{Payload, Progress, Qp, Wqe};
-use crate::device::Status;
-use crate::soft::link::{Links, Slot};
+use crate::device::{QpType, Status};
+use crate::soft::link::{Endpoint, Links, Slot};
 
 /// A send is adopted after one to two of these.
 const PATIENCE: Duration = Duration::from_millis(10);
 const CHORES_PER_LOOK: u32 = 64;
+/// A QP that keeps this many copies adopts only what a link has taken, which bounds its memory.
+const MAX_ADOPTED: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Lanes {
@@ -50,12 +53,32 @@ impl Qp {
         }
     }
 
-    /// Bounded by what the link holds, since only sends that it has taken are adopted.
+    /// Whether sends to one receiver may pass those that wait for room on the way to another.
+    pub(super) fn has_lanes<L: Links>(&self) -> bool {
+        L::WAITS_FOR_POLLS && self.qp_type == QpType::XrcSend
+    }
+
+    /// Whether a new send must queue behind those that have stalled this QP.
+    #[cold]
+    pub(super) fn holds_up<L: Links>(&self, lane: Endpoint) -> bool {
+        let mut sends = self.adopted.iter().map(|(_, send)| send).chain(&self.sends);
+        !self.has_lanes::<L>()
+            || self.resume_at.is_some()
+            || sends.any(|send| send.progress == Progress::Waiting && send.peer.endpoint == lane)
+    }
+
     fn adopt_first_lane(&mut self) {
-        let in_flight = |send: &&Wqe| send.progress == Progress::InFlight;
-        let Some(peer) = self.sends.front().filter(in_flight).map(|send| send.peer) else { return };
+        // A send that awaits a retry has been refused, which an adapter would not hide either.
+        let takes_waiting = self.resume_at.is_none() && self.adopted.len() < MAX_ADOPTED;
+        let adoptable = |send: &Wqe| match send.progress {
+            Progress::InFlight => true,
+            Progress::Waiting => takes_waiting,
+            Progress::Done(_) => false,
+        };
+        let first = self.sends.front().filter(|send| adoptable(send));
+        let Some(peer) = first.map(|send| send.peer) else { return };
         for (position, send) in self.sends.iter_mut().enumerate() {
-            if send.peer == peer && send.progress == Progress::InFlight {
+            if send.peer == peer && adoptable(send) {
                 let span = send.payload.span();
                 // SAFETY: the poster keeps the span readable and unchanged until it completes.
                 let bytes = unsafe { std::slice::from_raw_parts(span.start, span.len as usize) };

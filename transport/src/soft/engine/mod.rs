@@ -102,11 +102,12 @@ impl<L: Links> Engine<L> {
         let promptly = std::mem::take(&mut self.settle_promptly);
         self.settle(promptly);
         self.complete_if_due(promptly);
-        if !self.stalled.is_empty() {
-            self.resume_stalled();
-        }
         if L::WAITS_FOR_POLLS && self.lanes.is_time_to_look(promptly) {
             self.free_blocked_lanes();
+        }
+        // After all that settles: no wake-up announces room that a link has already seen.
+        if !self.stalled.is_empty() {
+            self.resume_stalled();
         }
         let can_wait = L::WAITS_FOR_POLLS && self.stalled.is_empty();
         self.polls_until_chores = if can_wait { POLLS_PER_CHORES } else { 1 };

@@ -126,7 +126,7 @@ pub(super) struct Qp {
     /// The oldest send whose slot is still taken.
     pub first_held: u32,
     pub send_depth: u32,
-    /// Whether the QP is in the engine's stalled list. New sends then queue behind the others.
+    /// Whether the QP is in the engine's stalled list. New sends may then have to queue.
     pub stalled: bool,
     pub resume_at: Option<Instant>,
     pub attempts: Attempts,

@@ -77,7 +77,7 @@ impl<L: Links> Engine<L> {
             let tag = Tag { qp: slot, sequence: qp.next_sequence() };
             let progress = if qp.state == QpState::Error || failed {
                 Progress::Done(Status::FLUSHED)
-            } else if qp.stalled {
+            } else if qp.stalled && qp.holds_up::<L>(peer.endpoint) {
                 Progress::Waiting
             } else {
                 let (links, groups) = (&mut self.links, &self.queues.groups);
@@ -186,29 +186,34 @@ impl<L: Links> Engine<L> {
         if qp.resume_at.take().is_some() {
             qp.note_progress(qp.first_send);
         }
+        let has_lanes = qp.has_lanes::<L>();
         let adopted = qp.adopted.iter_mut().map(|(sequence, send)| (*sequence, send));
         let sequences = (0..).map(|position| qp.first_send.wrapping_add(position));
-        let mut outcome = Progress::InFlight;
+        let (mut waits, mut failed) = (false, false);
+        let mut full_lanes = [false; 1 << u8::BITS];
         for (sequence, send) in adopted.chain(sequences.zip(&mut qp.sends)) {
-            if send.progress == Progress::Waiting {
+            let full = &mut full_lanes[usize::from(send.peer.endpoint.0)];
+            if send.progress == Progress::Waiting && !*full {
                 let (tag, span, hint) =
                     (Tag { qp: slot, sequence }, send.payload.span(), &mut qp.hint);
                 let (links, groups) = (&mut self.links, &self.queues.groups);
                 // SAFETY: a payload that is the engine's own is inline or on XRC, and so is copied
                 // at once; the poster of any other keeps it unchanged until it is retired.
-                outcome =
+                send.progress =
                     unsafe { transmit(links, groups, &send.peer, &send.route, span, tag, hint) };
-                send.progress = outcome;
-                if outcome == Progress::Waiting || outcome.is_failure() {
+                *full = send.progress == Progress::Waiting;
+                waits |= *full;
+                failed = send.progress.is_failure();
+                if failed || (waits && !has_lanes) {
                     break;
                 }
             }
         }
-        qp.stalled = outcome == Progress::Waiting;
-        if outcome.is_failure() {
+        qp.stalled = waits && !failed;
+        if failed {
             self.fail(slot);
         }
-        outcome != Progress::Waiting
+        failed || !waits
     }
 
     pub(super) fn next_retry(&self) -> Option<Duration> {

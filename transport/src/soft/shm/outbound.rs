@@ -28,6 +28,9 @@ struct Unanswered {
     /// `None` once withdrawn. The entry stays because its verdict may still rewind the link.
     tag: Option<Tag>,
     verdict: Verdict,
+    /// An XRC record is never taken out of the ring: its send may have completed already, and it
+    /// points to none of the poster's memory.
+    stands: bool,
 }
 
 pub(super) struct Outbound {
@@ -121,8 +124,8 @@ impl Outbound {
             written.ok_or_else(|| self.starve(packet.tag))?
         };
         if packet.tag.is_some() {
-            let verdict = Verdict::Delivered;
-            self.unanswered.push_back(Unanswered { position, tag: packet.tag, verdict });
+            let (verdict, stands) = (Verdict::Delivered, packet.route.service == Service::Xrc);
+            self.unanswered.push_back(Unanswered { position, tag: packet.tag, verdict, stands });
             self.settles_since_send = 0;
         }
         Ok(())
@@ -239,7 +242,7 @@ impl Outbound {
     /// From the newest back, so that the reader cannot find one standing after a withdrawn one.
     pub fn withdraw(&mut self, qp: Slot) {
         for entry in self.unanswered.iter_mut().rev() {
-            if entry.tag.take_if(|tag| tag.qp == qp).is_some() {
+            if entry.tag.take_if(|tag| tag.qp == qp).is_some() && !entry.stands {
                 self.writer.withdraw(&self.ring, entry.position);
             }
         }
@@ -288,7 +291,7 @@ impl Outbound {
 
     #[cold]
     fn abandon(&mut self, verdict: Verdict, verdicts: &mut Vec<(Tag, Verdict)>) {
-        for entry in self.unanswered.iter().rev() {
+        for entry in self.unanswered.iter().rev().filter(|entry| !entry.stands) {
             self.writer.withdraw(&self.ring, entry.position);
         }
         verdicts.extend(self.unanswered.drain(..).filter_map(|entry| Some((entry.tag?, verdict))));

@@ -159,6 +159,8 @@ macro_rules! group {
             an_empty_srq_exhausts_finite_retries
             a_destroyed_receive_qp_exhausts_the_retries
             err_flushes_the_sends_to_every_srq_in_order
+            a_completed_send_arrives_whatever_becomes_of_its_sender
+            a_long_backlog_for_an_unpolled_cq_holds_up_no_other
         }
     };
 }

@@ -189,3 +189,64 @@ pub fn err_flushes_the_sends_to_every_srq_in_order(rig: &mut Rig) {
     rig.a.send_to(&sender, srqs[0].1, 4, 0);
     assert_eq!(outcomes(&rig.at_a(5)), all(0..5, Status::FLUSHED));
 }
+
+/// A send completes whether or not its receiver is polled, and from then on it is the receiver's.
+pub fn a_completed_send_arrives_whatever_becomes_of_its_sender(rig: &mut Rig) {
+    let endings: [fn(&mut Rig, Qp); 3] = [
+        |rig, sender| {
+            set_state(&sender, QpState::Error);
+            rig.a.poll().unwrap();
+        },
+        |rig, sender| {
+            drop(sender);
+            rig.a.poll().unwrap();
+        },
+        |rig, sender| {
+            drop(sender);
+            rig.a = End::new(rig.a.device.clone(), 16);
+        },
+    ];
+    let (srq, target) = numbered_srq(&rig.b);
+    for end_sender in endings {
+        let (sender, _receiver) = connection(rig, PATIENT);
+        rig.b.receive_shared(&srq, 0..2, 5000).unwrap();
+        rig.b.polled = false;
+        rig.a.send_to(&sender, target, 1, 8);
+        rig.a.send_to(&sender, target, 2, 5000);
+        assert_eq!(outcomes(&rig.at_a(2)), all([1, 2], Status::SUCCESS));
+        end_sender(rig, sender);
+        rig.b.polled = true;
+        let arrived = rig.at_b(2);
+        assert_eq!(rig.b.received(&arrived[0]), payload(1, 8));
+        assert_eq!(rig.b.received(&arrived[1]), payload(2, 5000));
+    }
+}
+
+/// An SRQ takes as many messages as it has buffers without being polled, and the QP goes on
+/// serving other SRQs. These are more than a shared-memory link holds.
+pub fn a_long_backlog_for_an_unpolled_cq_holds_up_no_other(rig: &mut Rig) {
+    const ROUNDS: u64 = 24;
+    const BURST: u64 = 25;
+    const BACKLOG: u64 = ROUNDS * BURST;
+    let (sender, _receiver) = connection(rig, PATIENT);
+    let spec = SrqSpec { depth: BACKLOG as u32, xrc: true, context: EventContext(3) };
+    let idle = rig.b.factory.create_srq(&spec).unwrap();
+    let to_idle = Target::Srq(idle.number().unwrap());
+    let (busy, to_busy) = second_worker(rig);
+    rig.b.receive_shared(&idle, 0..BACKLOG, 8).unwrap();
+    rig.others[0].receive_shared(&busy, 0..ROUNDS, 8).unwrap();
+    rig.b.polled = false;
+    for round in 0..ROUNDS {
+        let burst = round * BURST..(round + 1) * BURST;
+        burst.clone().for_each(|id| rig.a.send_to(&sender, to_idle, id, 8));
+        rig.a.send_to(&sender, to_busy, BACKLOG, 8);
+        rig.until("the other receive", |rig| rig.others[0].completions.len() as u64 > round);
+        let sent = rig.at_a(BURST as usize + 1);
+        assert_eq!(outcomes(&sent), all(burst.chain([BACKLOG]), Status::SUCCESS));
+    }
+    rig.b.polled = true;
+    for (completion, id) in rig.at_b(BACKLOG as usize).iter().zip(0..) {
+        assert_eq!(rig.b.received(completion), payload(id, 8), "message {id}");
+    }
+    rig.expect_silence();
+}
