@@ -91,6 +91,10 @@ impl Error {
         Self::new(ErrorKind::TimedOut, format_args!("timed out after {timeout:?}"))
     }
 
+    pub(crate) fn shut_down() -> Self {
+        Self::new(ErrorKind::Closed, "the node has been shut down")
+    }
+
     pub(crate) fn evicted() -> Self {
         let message = "the subscription fell too far behind and was evicted; read sooner, or let it drop messages";
         Self::new(ErrorKind::Evicted, message)

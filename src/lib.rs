@@ -32,11 +32,14 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "serde")]
+mod compat;
 mod control;
 mod environment;
 mod error;
 mod key;
 mod metadata;
+mod node;
 mod options;
 mod proto;
 mod settings;
@@ -46,10 +49,15 @@ mod wire;
 mod worker;
 
 pub use bytes::Bytes;
+#[cfg(feature = "serde")]
+pub use compat::serde::TypedCall;
 pub use control::mail::{ConnectionInfo, NodeId};
 pub use error::{Error, ErrorKind, Outcome, SendError};
 pub use key::SharedKey;
 pub use metadata::Metadata;
+pub use node::{Abandoned, Call, Gap, HandlerError, Message, Node, NodeBuilder, NodeEvent, Open};
+pub use node::{Operation, Peer, Publication, Publisher, Request, Responder, Stream, Subscribe};
+pub use node::{Subscription, Task, Update};
 pub use options::{CallOptions, Lag, SubscribeOptions};
 pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
 pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};

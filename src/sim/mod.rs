@@ -1,6 +1,7 @@
 #![doc = include_str!("../../docs/simulation.md")]
 
 mod hardware;
+mod nodes;
 mod sockets;
 
 use std::fmt;
@@ -16,6 +17,7 @@ pub use self::hardware::{Conditions, Counters, Fault, Quirk};
 use self::sockets::{Internet, Sockets};
 use crate::control::Control;
 use crate::environment::Environment;
+use crate::node::Stepped;
 use crate::worker::node::Parts;
 use crate::{Builder, Error, ErrorKind, Event, Transport, Worker};
 
@@ -50,6 +52,7 @@ pub struct Simulation {
     network: Arc<Network>,
     internet: Arc<Mutex<Internet>>,
     machines: Vec<Machine>,
+    nodes: Vec<(Host, Stepped)>,
 }
 
 impl Environment for Network {
@@ -67,7 +70,12 @@ impl Simulation {
     pub fn new(seed: u64) -> Self {
         let network = Arc::new(Network::new(seed));
         let internet = Internet::new(network.now(), Conditions::default().latency);
-        Self { network, internet: Arc::new(Mutex::new(internet)), machines: Vec::new() }
+        Self {
+            network,
+            internet: Arc::new(Mutex::new(internet)),
+            machines: Vec::new(),
+            nodes: Vec::new(),
+        }
     }
 
     /// Starts a node on a host of its own, whose only transport is a simulated RDMA adapter.
@@ -112,17 +120,34 @@ impl Simulation {
         self.advance(workers);
     }
 
-    /// Runs the control planes, and moves the clock to when they, the network or one of `workers`
+    /// Runs the control planes and every [`Node`](crate::Node), and moves the clock to when they, the network or one of `workers`
     /// next has something to do: by 250 ns at least and 10 ms at most.
     ///
     /// Name the workers that are being polled. The others behave like stuck threads.
     pub fn advance<'a>(&mut self, workers: impl IntoIterator<Item = &'a mut Worker>) {
+        self.nodes.retain_mut(|(_, node)| node.step());
+        self.advance_by_latest(workers, None);
+    }
+
+    fn advance_by_latest<'a>(
+        &mut self,
+        workers: impl IntoIterator<Item = &'a mut Worker>,
+        latest: Option<Instant>,
+    ) {
         let now = self.network.now();
         let controls = self.machines.iter().filter_map(|machine| machine.control.upgrade());
         let control_due = controls.filter_map(|control| control.lock().step([])).min();
         let worker_due = workers.into_iter().filter_map(|worker| worker.next_poll(now)).min();
         let mut internet = self.internet.lock();
-        let due = [control_due, worker_due, internet.next_due(), self.network.next_due()];
+        let node_due = self.nodes.iter_mut().filter_map(|(_, node)| node.next_step(now)).min();
+        let due = [
+            latest,
+            control_due,
+            worker_due,
+            node_due,
+            internet.next_due(),
+            self.network.next_due(),
+        ];
         let next = due.into_iter().flatten().fold(now + LONGEST_STEP, Instant::min);
         let next = next.max(now + SHORTEST_STEP);
         self.network.advance_to(next);

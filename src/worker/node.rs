@@ -1,21 +1,24 @@
 //! What a node's workers have in common, and putting a node together.
 
-use std::sync::Arc;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use verbline_transport::Signal;
 use verbline_transport::device::{Device, DeviceError};
 use verbline_transport::queue::{Budget, Queue};
 
 use super::Worker;
 use super::port::Port as WorkerPort;
+pub(crate) use super::publish::MAX_TOPICS;
 use crate::control::mail::{Inbox, Owner};
 use crate::control::ports::{Port, Ports};
 use crate::control::thread::ControlThread;
 use crate::control::{Commons, Control};
 use crate::environment::Environment;
-use crate::settings::Settings;
+use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
-use crate::{Error, ErrorKind, NodeId, Transport};
+use crate::{ConnectionId, Error, ErrorKind, NodeId, Transport};
 
 pub(super) struct Node {
     /// First, so that it has stopped before the control plane goes. `None` in a simulation.
@@ -88,6 +91,79 @@ impl Parts {
         let node = Arc::new(Node { thread, control, commons, id, process: std::process::id() });
         let worker = |(index, ports)| Worker::new(Arc::clone(&node), WorkerIndex(index), ports);
         (0..).zip(queues).map(worker).collect()
+    }
+}
+
+/// Lets any thread change where all of a node's workers listen.
+pub(crate) struct Listening {
+    node: Weak<Node>,
+    workers: usize,
+}
+
+impl Listening {
+    pub fn start(&self, address: &str) -> Result<SocketAddr, Error> {
+        let node = self.node.upgrade().ok_or_else(Error::shut_down)?;
+        let bound = node.listen(WorkerIndex(0), address)?;
+        let mut control = node.control.lock();
+        self.indices().try_for_each(|worker| control.listen(worker, bound).map(drop))?;
+        Ok(bound)
+    }
+
+    pub fn stop(&self) {
+        if let Some(node) = self.node.upgrade() {
+            self.indices().for_each(|worker| node.control.lock().stop_listening(worker));
+        }
+    }
+
+    fn indices(&self) -> impl Iterator<Item = WorkerIndex> {
+        (0..).take(self.workers).map(WorkerIndex)
+    }
+}
+
+impl Node {
+    pub fn listen(
+        &self,
+        worker: WorkerIndex,
+        address: impl std::fmt::Display,
+    ) -> Result<SocketAddr, Error> {
+        let address = checked_address(address)?;
+        let unknown = |why: &dyn std::fmt::Display| {
+            let message = format!("cannot listen on {address}: {why}; check the host name");
+            Error::new(ErrorKind::InvalidInput, message)
+        };
+        let mut outcome = Err(unknown(&"it has no address"));
+        for candidate in address.to_socket_addrs().map_err(|error| unknown(&error))? {
+            outcome = outcome.or_else(|_| self.control.lock().listen(worker, candidate));
+        }
+        outcome
+    }
+}
+
+/// What it takes to run a worker for other threads.
+impl Worker {
+    pub(crate) fn listening(&self, workers: usize) -> Listening {
+        Listening { node: Arc::downgrade(&self.node), workers }
+    }
+
+    pub(crate) fn commons(&self) -> &Commons {
+        &self.node.commons
+    }
+
+    /// Raising it ends the worker's sleep.
+    pub(crate) fn signal(&self) -> Arc<Signal> {
+        Arc::clone(&self.inbox.signal)
+    }
+
+    /// Ends a connection whose last message had to be dropped, so that none after it is delivered.
+    pub(crate) fn drop_with_messages(&mut self, connection: ConnectionId) {
+        let message = "too many one-way messages wait for the receiving program";
+        self.connections.get_mut(connection.0).into_iter().for_each(|each| each.deaf = true);
+        self.fail(connection.0, Error::new(ErrorKind::Overloaded, message));
+    }
+
+    /// Hands every request to the program, which [refuses](Self::refuse) those that it lacks.
+    pub(crate) fn serve_any(&mut self) {
+        self.ledger.takes_any_method = true;
     }
 }
 

@@ -1,0 +1,3 @@
+//! Adapters to other crates, each behind a feature.
+
+pub(crate) mod serde;

@@ -1,0 +1,154 @@
+//! What handles ask of a reactor.
+//!
+//! The queue has no bound of its own. Each command is covered by one on what it stands for: the
+//! calls of a peer, the requests in hand, a stream's single reminder, the publications in transit.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use crossbeam_queue::SegQueue;
+use verbline_transport::Signal;
+
+use super::call::CallSlot;
+use super::peer::Route;
+use super::pipe::Pipe;
+use super::publisher::TopicIndex;
+use super::subscription::Feed;
+use super::watched::Watched;
+use crate::wire::name::Name;
+use crate::worker::Interrupt;
+use crate::{CallId, ConnectionId, DatagramAddress, Error, Metadata, Transport};
+
+/// Names a route or a job to its reactor. Later ones are greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket(u64);
+
+/// Where a reactor leaves one result.
+pub(super) type Answer<T> = Arc<Watched<Option<Result<T, Error>>>>;
+
+/// Something that needs a connection, and waits for one if need be.
+pub(super) struct Job {
+    pub ticket: Ticket,
+    pub route: Arc<Route>,
+    pub timeout: Option<Duration>,
+    /// It outlasts dials that fail.
+    pub patient: bool,
+    pub work: Work,
+}
+
+pub(super) enum Work {
+    Connect(Answer<()>),
+    Call { method: Name, body: Bytes, metadata: Metadata, slot: Arc<CallSlot> },
+    Stream { method: Name, metadata: Metadata, pipe: Arc<Pipe> },
+    Messages(Arc<Pipe>),
+    Subscribe(Arc<Feed>),
+}
+
+impl Work {
+    pub fn fail(self, error: Error) {
+        match self {
+            Self::Connect(answer) => answer.update(|answer| *answer = Some(Err(error))),
+            Self::Call { slot, .. } => slot.complete(Err(error)),
+            Self::Stream { pipe, .. } | Self::Messages(pipe) => pipe.end(Err(error)),
+            Self::Subscribe(feed) => feed.end(error),
+        }
+    }
+}
+
+pub(super) enum Command {
+    Start(Job),
+    Cancel(Arc<CallSlot>),
+    Answer(CallId, Result<Bytes, String>),
+    /// Its handle has changed something.
+    Attend(Arc<Pipe>),
+    AttendFeed(Arc<Feed>),
+    ResumeMessages(ConnectionId),
+    Disconnect(Ticket),
+    AddTopic(Name, Option<DatagramAddress>),
+    Publish(TopicIndex, Bytes),
+    /// It is answered with the group and the room in its datagrams.
+    Join(Transport, IpAddr, Answer<(DatagramAddress, usize)>),
+    Stop(Instant),
+}
+
+pub(super) struct Commands {
+    queue: SegQueue<Command>,
+    asleep: AtomicBool,
+    closed: AtomicBool,
+    signal: Arc<Signal>,
+    tickets: AtomicU64,
+}
+
+impl Commands {
+    pub fn new(signal: Arc<Signal>) -> Self {
+        let (queue, asleep, closed, tickets) = Default::default();
+        Self { queue, asleep, closed, signal, tickets }
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        Ticket(self.tickets.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// For a command that someone waits for. Call it with no lock held: if the reactor has ended,
+    /// it fails whatever is in the queue.
+    pub fn request(&self, command: Command) {
+        self.enqueue(command);
+        if self.closed.load(Ordering::Relaxed) {
+            self.close();
+        }
+    }
+
+    /// For a command that nobody waits for. It may be called under any lock.
+    pub fn push(&self, command: Command) {
+        if !self.closed.load(Ordering::Relaxed) {
+            self.enqueue(command);
+        }
+    }
+
+    fn enqueue(&self, command: Command) {
+        self.queue.push(command);
+        // Either the reactor sees the command, or this sees that it sleeps or has ended.
+        fence(Ordering::SeqCst);
+        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+            self.signal.raise();
+        }
+    }
+
+    pub fn pop(&self) -> Option<Command> {
+        self.queue.pop()
+    }
+
+    /// Fails whoever waits for a command, now or later.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        while let Some(command) = self.queue.pop() {
+            match command {
+                Command::Start(job) => job.work.fail(Error::shut_down()),
+                Command::Join(.., answer) => {
+                    answer.update(|it| *it = Some(Err(Error::shut_down())))
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Interrupt for Commands {
+    #[inline]
+    fn is_pending(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    fn doze(&self, sleep: impl FnOnce()) {
+        self.asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if self.queue.is_empty() {
+            sleep();
+        }
+        self.asleep.store(false, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,102 @@
+//! What a node tells a program that wants to know about its peers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::peer::Route;
+use super::shared::{Handle, Shared};
+use super::{Node, Operation, Peer};
+use crate::{Error, Lag};
+
+const MOST_KEPT: usize = 1024;
+
+/// Something that happened on a [`Node`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum NodeEvent {
+    /// A connection is up, whichever side dialled.
+    #[non_exhaustive]
+    Connected {
+        /// To whom.
+        peer: Peer,
+    },
+    /// A connection that was up has ended.
+    #[non_exhaustive]
+    Disconnected {
+        /// To whom.
+        peer: Peer,
+        /// `None` after a clean close.
+        error: Option<Error>,
+    },
+    /// A subscriber has fallen so far behind that its policy applies.
+    #[non_exhaustive]
+    Lagging {
+        /// The subscriber.
+        peer: Peer,
+        /// What it subscribed to.
+        pattern: String,
+        /// What it asked to happen.
+        lag: Lag,
+    },
+    /// Events were dropped, because 1,024 were waiting.
+    #[non_exhaustive]
+    Missed {
+        /// How many.
+        count: u64,
+    },
+}
+
+/// An event without its peer, which would keep the node's memory alive.
+pub(super) enum News {
+    Connected,
+    Disconnected(Option<Error>),
+    Lagging(String, Lag),
+}
+
+#[derive(Default)]
+pub(super) struct Events {
+    waiting: VecDeque<(Arc<Route>, News)>,
+    missed: u64,
+    pub closed: bool,
+}
+
+impl Events {
+    pub fn push(&mut self, route: &Arc<Route>, news: News) {
+        if self.waiting.len() == MOST_KEPT {
+            self.waiting.pop_front();
+            self.missed += 1;
+        }
+        self.waiting.push_back((Arc::clone(route), news));
+    }
+
+    fn take(&mut self, shared: &Arc<Shared>) -> Option<Result<NodeEvent, Error>> {
+        if self.missed > 0 {
+            return Some(Ok(NodeEvent::Missed { count: std::mem::take(&mut self.missed) }));
+        }
+        let Some((route, news)) = self.waiting.pop_front() else {
+            return self.closed.then(|| Err(Error::shut_down()));
+        };
+        let peer = Peer { node: Handle::guest(shared), route };
+        Some(Ok(match news {
+            News::Connected => NodeEvent::Connected { peer },
+            News::Disconnected(error) => NodeEvent::Disconnected { peer, error },
+            News::Lagging(pattern, lag) => NodeEvent::Lagging { peer, pattern, lag },
+        }))
+    }
+}
+
+impl Node {
+    /// The next event. Nothing depends on their being read.
+    ///
+    /// # Errors
+    ///
+    /// Once the node has been shut down and none is left.
+    pub fn event(&self) -> Operation<impl Future<Output = Result<NodeEvent, Error>> + Send + '_> {
+        Operation::new(self.0.events.until(|events| events.take(&self.0.shared)))
+    }
+
+    /// What [`event`](Self::event) would give at once, or `None` if it would wait.
+    pub fn try_event(&self) -> Option<Result<NodeEvent, Error>> {
+        self.0.events.lock().take(&self.0.shared)
+    }
+}

@@ -1,0 +1,154 @@
+//! What a stream's handles and its reactor share. A peer's one-way messages use one too.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::command::{Command, Commands, Ticket};
+use super::peer::Route;
+use super::watched::Watched;
+use crate::proto::lag::ENTRY_COST;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, SendError, StreamId};
+
+pub(super) struct Pipe {
+    pub route: Ticket,
+    pub ticket: Ticket,
+    commands: Arc<Commands>,
+    backlog: usize,
+    pub window: usize,
+    pub state: Watched<PipeState>,
+}
+
+pub(super) enum Outgoing {
+    Message(Bytes),
+    /// Asks the peer to confirm this many.
+    Sync(u64),
+    Finish,
+}
+
+/// How a stream ends when the program lets go of it.
+pub(super) enum Farewell {
+    Cancel,
+    /// These two follow what has been sent.
+    Release,
+    Reject(String),
+}
+
+#[derive(Default)]
+pub(super) struct PipeState {
+    /// Set once the worker has it.
+    pub id: Option<StreamId>,
+    pub longest: usize,
+    /// The reactor has been asked to look, or will look when there is room.
+    pub attended: bool,
+    pub ended: Option<Result<(), Error>>,
+    pub farewell: Option<Farewell>,
+
+    pub outgoing: VecDeque<Outgoing>,
+    pub outgoing_cost: usize,
+    finished: bool,
+    /// Counts of messages.
+    pub accepted: u64,
+    pub sync_asked: u64,
+    pub synced: u64,
+
+    pub incoming: VecDeque<Bytes>,
+    pub incoming_cost: usize,
+    pub paused: bool,
+    pub peer_finished: bool,
+}
+
+impl Pipe {
+    pub fn new(route: &Route, settings: &Settings) -> Arc<Self> {
+        Arc::new(Self {
+            route: route.id,
+            ticket: route.commands.ticket(),
+            commands: Arc::clone(&route.commands),
+            backlog: settings.send_backlog,
+            window: settings.stream_window,
+            state: Watched::new(PipeState {
+                longest: settings.max_message_len,
+                ..Default::default()
+            }),
+        })
+    }
+
+    pub fn end(&self, outcome: Result<(), Error>) {
+        self.state.update(|state| _ = state.ended.get_or_insert(outcome));
+    }
+
+    pub async fn failed(&self) {
+        self.state.until(|state| matches!(state.ended, Some(Err(_))).then_some(())).await;
+    }
+
+    /// The first farewell stands.
+    pub fn say(self: &Arc<Self>, farewell: Farewell) {
+        let mut state = self.state.lock();
+        if state.farewell.is_none() && state.ended.is_none() {
+            (state.farewell, state.finished, state.attended) = (Some(farewell), true, false);
+            self.remind(&mut state);
+        }
+    }
+
+    pub fn enqueue(self: &Arc<Self>, state: &mut PipeState, outgoing: Outgoing) {
+        state.outgoing.push_back(outgoing);
+        self.remind(state);
+    }
+
+    fn remind(self: &Arc<Self>, state: &mut PipeState) {
+        // Until it is open the reactor has its job, and looks when it starts that.
+        let open = state.id.is_some() || state.farewell.is_some();
+        if open && !std::mem::replace(&mut state.attended, true) {
+            self.commands.push(Command::Attend(Arc::clone(self)));
+        }
+    }
+
+    /// `None` if there is no room now. The message is taken only if it is accepted.
+    pub fn offer(
+        self: &Arc<Self>,
+        state: &mut PipeState,
+        message: &mut Bytes,
+    ) -> Option<Result<(), Error>> {
+        let (len, limit) = (message.len(), state.longest);
+        let closed = |why| Err(Error::new(ErrorKind::Closed, why));
+        Some(match &state.ended {
+            Some(Err(error)) => Err(error.clone()),
+            _ if state.finished => closed("this side has finished the stream"),
+            Some(Ok(())) => closed("the peer has ended the stream, and wants no more"),
+            None if len > limit => Err(SendError::TooLarge { len, limit }.into()),
+            None if state.outgoing_cost > 0 && state.outgoing_cost >= self.backlog => return None,
+            None => {
+                state.outgoing_cost += ENTRY_COST + len;
+                state.accepted += 1;
+                self.enqueue(state, Outgoing::Message(std::mem::take(message)));
+                Ok(())
+            }
+        })
+    }
+
+    pub fn finish(self: &Arc<Self>) {
+        self.state.update(|state| {
+            if !std::mem::replace(&mut state.finished, true) && state.ended.is_none() {
+                self.enqueue(state, Outgoing::Finish);
+            }
+        });
+    }
+
+    /// `None` if nothing is there now.
+    pub fn take(self: &Arc<Self>, state: &mut PipeState) -> Option<Result<Option<Bytes>, Error>> {
+        let Some(message) = state.incoming.pop_front() else {
+            let ended = state.ended.clone().filter(|_| !state.peer_finished);
+            return ended.or(state.peer_finished.then_some(Ok(()))).map(|end| end.map(|()| None));
+        };
+        let before = state.incoming_cost;
+        state.incoming_cost -= ENTRY_COST + message.len();
+        if state.paused && before > self.window / 2 && state.incoming_cost <= self.window / 2 {
+            // The reactor may be waiting for room to write, and not otherwise look.
+            state.attended = false;
+            self.remind(state);
+        }
+        Some(Ok(Some(message)))
+    }
+}

@@ -1,0 +1,152 @@
+//! A node's methods, and the kinds of handler.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_lite::FutureExt;
+
+use super::pipe::Farewell;
+use super::request::{DROPPED, PANICKED, Share};
+use super::{Node, Request, Responder, Stream, Task};
+use crate::Error;
+use crate::wire::name::Name;
+
+/// Why a handler failed: any error, or a string with `.into()`. The caller gets its text.
+pub type HandlerError = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) enum Service {
+    Inline(Arc<dyn Fn(Request) -> Result<Bytes, HandlerError> + Send + Sync>),
+    Deferred(Arc<dyn Fn(Request, Responder) + Send + Sync>),
+    Async(Arc<dyn Fn(Request, Responder) -> Task + Send + Sync>),
+    Stream(Arc<dyn Fn(Request, Stream, Share) -> Task + Send + Sync>),
+}
+
+impl Node {
+    /// Answers calls to `method` with an async handler. It runs on the node's
+    /// [handler threads](crate::Builder::handler_threads) or the program's
+    /// [runtime](crate::Builder::spawner), so it cannot stall a reactor.
+    ///
+    /// Its future is dropped if the call is cancelled or times out. An error or a panic fails that
+    /// call alone.
+    ///
+    /// # Errors
+    ///
+    /// If the name is empty, longer than 200 bytes, has a control character or is already served,
+    /// or the node is shutting down.
+    pub fn serve<H, F, R>(&self, method: &str, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Request) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<R, HandlerError>> + Send + 'static,
+        R: Into<Bytes>,
+    {
+        let handler = Arc::new(handler);
+        let begin = move |request, mut responder: Responder| -> Task {
+            let handler = Arc::clone(&handler);
+            Box::pin(async move {
+                let run = async { handler(request).await.map(Into::into) };
+                if let Some(answer) = unless(responder.cancelled(), run).await {
+                    responder.answer(answer);
+                }
+            })
+        };
+        self.add_service(method, Service::Async(Arc::new(begin)))
+    }
+
+    /// Answers calls to `method` on the reactor's own thread, which is fastest. Every connection
+    /// of that reactor waits while the handler runs, so it must be short and never block.
+    ///
+    /// # Errors
+    ///
+    /// As for [`serve`](Self::serve).
+    pub fn serve_inline<H, R>(&self, method: &str, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Request) -> Result<R, HandlerError> + Send + Sync + 'static,
+        R: Into<Bytes>,
+    {
+        let handler = move |request| handler(request).map(Into::into);
+        self.add_service(method, Service::Inline(Arc::new(handler)))
+    }
+
+    /// Like [`serve_inline`](Self::serve_inline), but the handler may pass the [`Responder`] on,
+    /// to answer later from any thread.
+    ///
+    /// # Errors
+    ///
+    /// As for [`serve`](Self::serve).
+    pub fn serve_deferred<H>(&self, method: &str, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Request, Responder) + Send + Sync + 'static,
+    {
+        self.add_service(method, Service::Deferred(Arc::new(handler)))
+    }
+
+    /// Takes the streams that peers [open](crate::Peer::open) to `method`, with an async handler
+    /// that runs as for [`serve`](Self::serve). Either side may send any number of messages.
+    ///
+    /// The stream ends well when the handler has returned and no clone of it is left. An error or
+    /// a panic fails it. Either way, what has been sent is delivered first.
+    ///
+    /// # Errors
+    ///
+    /// As for [`serve`](Self::serve).
+    pub fn serve_stream<H, F>(&self, method: &str, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Request, Stream) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), HandlerError>> + Send + 'static,
+    {
+        let handler = Arc::new(handler);
+        let begin = move |request, stream: Stream, share| -> Task {
+            let (handler, mut verdict) =
+                (Arc::clone(&handler), Verdict(stream, Some(DROPPED.into())));
+            Box::pin(async move {
+                let (_share, verdict) = (share, &mut verdict);
+                let run = async { handler(request, verdict.0.clone()).await };
+                verdict.1 = unless(verdict.0.pipe().failed(), run).await.and_then(Result::err);
+            })
+        };
+        self.add_service(method, Service::Stream(Arc::new(begin)))
+    }
+
+    fn add_service(&self, method: &str, service: Service) -> Result<(), Error> {
+        let name = Name::new(method).map_err(|why| Error::bad_name("method", method, why))?;
+        let mut services = self.0.services.write();
+        self.0.check_running()?;
+        if services.contains_key(method) {
+            return Err(Error::already_served(method));
+        }
+        if matches!(service, Service::Async(_) | Service::Stream(_)) {
+            self.0.shared.start_handler_threads()?;
+        }
+        services.insert(name, service);
+        Ok(())
+    }
+}
+
+/// Fails a stream, with this reason, unless its handler has returned well.
+struct Verdict(Stream, Option<String>);
+
+impl Drop for Verdict {
+    fn drop(&mut self) {
+        if let Some(reason) = self.1.take() {
+            self.0.pipe().say(Farewell::Reject(reason));
+        }
+    }
+}
+
+/// Runs a handler, unless or until it is not wanted any more.
+async fn unless<T>(
+    unwanted: impl Future<Output = ()>,
+    handler: impl Future<Output = Result<T, HandlerError>>,
+) -> Option<Result<T, String>> {
+    let handler = AssertUnwindSafe(async { handler.await.map_err(|error| error.to_string()) });
+    let handled =
+        async { Some(handler.catch_unwind().await.unwrap_or_else(|_| Err(PANICKED.into()))) };
+    async {
+        unwanted.await;
+        None
+    }
+    .or(handled)
+    .await
+}
