@@ -29,6 +29,39 @@ fn latency_json_has_ordered_percentiles_of_half_a_round_trip() {
 }
 
 #[test]
+fn rpc_reports_whole_round_trips_and_pubsub_halves() {
+    for (test, timing, samples_per_trip) in [("rpc", "round-trip", 1.0), ("pubsub", "one-way", 2.0)]
+    {
+        let row = bench(&format!("{test} --json --count 2000 --poll event")).row();
+        assert!(row["test"] == test && row["timing"] == timing && row["window"] == 1, "{row}");
+        // One round trip starts when the last ends, so together they take the whole run.
+        let round_trips = samples_per_trip * number(&row, "mean_ns") * 2000.0 / 1e9;
+        assert!((0.6..1.01).contains(&(round_trips / number(&row, "seconds"))), "{row}");
+    }
+}
+
+#[test]
+fn the_table_shows_the_rate_of_overlapping_calls() {
+    for (window, shown) in [(1, false), (8, true)] {
+        let lines = bench(&format!("rpc --count 100 --poll event --window {window}")).success();
+        assert!(lines[0].starts_with("RPC round trip"), "{lines:#?}");
+        assert_eq!(lines[2].ends_with("rate") && lines[3].ends_with("/s"), shown, "{lines:#?}");
+    }
+}
+
+#[test]
+fn the_plot_has_the_setting_and_names_each_size() {
+    let directory = scratch("plot");
+    let arguments = "pubsub --size 8,4KiB --count 200 --poll event --plot out.svg";
+    let lines = run(command(arguments).current_dir(&directory)).success();
+    let svg = fs::read_to_string(directory.join("out.svg")).unwrap();
+    assert!(svg.starts_with("<svg") && svg.trim_end().ends_with("</svg>"), "{svg}");
+    for text in [&lines[0], "8 B", "4 KiB", "99%"] {
+        assert!(svg.contains(text), "no {text} in {svg}");
+    }
+}
+
+#[test]
 fn stream_json_has_consistent_rates_and_no_percentiles() {
     let row = bench("bandwidth --json --count 20").row();
     assert_eq!(row["size"], 1 << 20);
@@ -56,7 +89,7 @@ fn the_table_names_the_transport_that_auto_chose_and_has_a_row_per_size() {
 
 #[test]
 fn a_schedule_is_never_run_ahead_of() {
-    for test in ["latency", "latency --window 4", "rate"] {
+    for test in ["latency", "latency --window 4", "rate", "rpc", "pubsub"] {
         let row =
             bench(&format!("{test} --json --verify --rate 200 --count 40 --poll event")).row();
         assert_eq!(row["count"], 40);
@@ -99,4 +132,5 @@ fn a_result_that_cannot_be_written_is_a_failure() {
     let full = File::options().write(true).open("/dev/full").unwrap();
     run(command("rate --count 10").stdout(full)).fails(1, &["cannot print the result"]);
     bench("latency --hgrm /dev/null/out.hgrm").fails(1, &["cannot write /dev/null/out.hgrm"]);
+    bench("rpc --plot /dev/null/out.svg").fails(1, &["cannot write /dev/null/out.svg"]);
 }

@@ -64,8 +64,26 @@ macro_rules! on_each_qp_kind {
             fn overlapping_ping_pongs_are_intact() {
                 verify("latency --poll adaptive --window 5", 40, 8);
             }
+
+            #[test]
+            fn overlapping_calls_are_intact() {
+                verify("rpc --poll adaptive --window 5", 40, 8);
+            }
+
+            #[test]
+            fn overlapping_publications_are_intact() {
+                verify("pubsub --poll event --window 5", 40, 8);
+            }
         }
     )*};
 }
 
 on_each_qp_kind!(rc, ud, xrc);
+
+#[test]
+fn a_window_wider_than_flow_control_allows_is_intact() {
+    for test in ["rpc", "pubsub"] {
+        let options = "--json --verify --window 4096 --size 4KiB --count 10000 --connections 2";
+        assert_eq!(bench(&format!("{test} {options}")).row()["count"], 10_000);
+    }
+}

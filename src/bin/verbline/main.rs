@@ -25,7 +25,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Measure latency, message rate or bandwidth between two processes
+    /// Measure messages, calls or pub/sub between two processes
     Bench(bench::Args),
 }
 

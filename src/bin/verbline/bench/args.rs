@@ -7,6 +7,7 @@ use serde::Serialize;
 use verbline::PollMode;
 
 use super::control::MAX_SIZE;
+use super::layer::Calls;
 use crate::failure::{Failure, Result};
 use crate::network::{NetworkArgs, parse_address};
 use crate::units;
@@ -20,6 +21,17 @@ pub enum Test {
     Rate,
     /// The same with large messages
     Bandwidth,
+    /// Calls to an echo method; reports each whole round trip
+    Rpc,
+    /// Ping-pong over two topics; reports half of each round trip
+    Pubsub,
+}
+
+impl Test {
+    /// Whether each message is answered and timed.
+    fn is_timed(self) -> bool {
+        !matches!(self, Self::Rate | Self::Bandwidth)
+    }
 }
 
 #[derive(clap::Args)]
@@ -35,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1 << 60))]
     pub count: Option<u64>,
 
-    /// The most messages in flight [default: 1 for latency, else what flow control allows]
+    /// The most messages or calls in flight [default: 1; no limit for rate and bandwidth]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1 << 20))]
     window: Option<u64>,
 
@@ -72,6 +84,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     hgrm: Option<PathBuf>,
 
+    /// Draw latency by percentile, with a line for each size
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+
     /// The client that started this listener, which must not outlive it
     #[arg(long, value_name = "PID", hide = true, requires = "listen")]
     pub parent: Option<i32>,
@@ -95,8 +111,15 @@ pub struct Placement {
 
 impl Args {
     pub fn check(&self) -> Result<()> {
-        if self.hgrm.is_some() && self.test != Test::Latency {
-            return Err(Failure::usage("--hgrm needs timed messages; use it with `bench latency`"));
+        for (option, file) in [("--hgrm", &self.hgrm), ("--plot", &self.plot)] {
+            if file.is_some() && !self.test.is_timed() {
+                let remedy = "use it with `bench latency`, `rpc` or `pubsub`";
+                return Err(Failure::usage(format!("{option} needs timed messages; {remedy}")));
+            }
+        }
+        if self.test == Test::Rpc && self.window > Some(Calls::MAX_WINDOW) {
+            let cause = format!("a connection has at most {} calls in flight", Calls::MAX_WINDOW);
+            return Err(Failure::usage(format!("{cause}; lower --window")));
         }
         Ok(())
     }
@@ -104,13 +127,13 @@ impl Args {
     pub fn sizes(&self) -> &[usize] {
         match self.test {
             _ if !self.size.is_empty() => &self.size,
-            Test::Latency | Test::Rate => &[32],
             Test::Bandwidth => &[1 << 20],
+            _ => &[32],
         }
     }
 
     pub fn window(&self) -> Option<u64> {
-        self.window.or((self.test == Test::Latency).then_some(1))
+        self.window.or(self.test.is_timed().then_some(1))
     }
 
     /// The format holds one distribution, so each of several sizes gets a file named after it.

@@ -7,11 +7,12 @@ use verbline::{PollMode, Worker};
 use super::args::{Args, Placement};
 use super::child::Child;
 use super::control::Control;
-use super::hgrm::HgrmFile;
-use super::idle;
+use super::file::ResultFile;
 use super::link::Link;
 use super::measure::measure;
+use super::plot::Plot;
 use super::report::Report;
+use super::{hgrm, idle};
 use crate::failure::{Failure, Result};
 
 pub fn run(args: &Args, placement: Placement) -> Result<()> {
@@ -55,12 +56,15 @@ fn converse(
     let mut report = Report::new(args, connection, poll);
     idle::connect(idle_workers, args.connections, address, &args.network, link)?;
 
+    let plot_file = args.plot.clone().map(ResultFile::create).transpose()?;
+    let mut plot = Plot::new(report.heading());
     for &size in args.sizes() {
-        let hgrm = args.hgrm_path(size).map(HgrmFile::create).transpose()?;
+        let hgrm = args.hgrm_path(size).map(ResultFile::create).transpose()?;
         let measurement = measure(link, args, poll, size)?;
         idle::check(args.connections, link)?;
-        if let (Some(file), Some(latency)) = (hgrm, &measurement.latency) {
-            file.write(latency)?;
+        if let Some(latency) = &measurement.latency {
+            hgrm.map_or(Ok(()), |file| file.write(|out| hgrm::write(out, latency)))?;
+            plot.add(size, latency);
         }
         match report.print(&measurement) {
             Ok(()) => {}
@@ -68,6 +72,10 @@ fn converse(
             Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
             Err(error) => return Err(Failure::new(format!("cannot print the result: {error}"))),
         }
+    }
+    if let Some(file) = plot_file {
+        let svg = plot.to_svg()?;
+        file.write(|out| out.write_all(svg.as_bytes()))?;
     }
     link.tell(&Control::Goodbye)
 }

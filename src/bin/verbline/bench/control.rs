@@ -47,6 +47,16 @@ pub enum Answer {
     Each,
     /// `Received`, once this many more have come.
     CountEvery(u64),
+    /// The messages are requests, and each is its own reply.
+    Reply,
+    /// The messages are publications, and so are their answers.
+    Publication,
+}
+
+impl Answer {
+    pub fn is_for_each(self) -> bool {
+        matches!(self, Self::Each | Self::Reply | Self::Publication)
+    }
 }
 
 impl Control {

@@ -1,38 +1,12 @@
 //! HdrHistogram's percentile text format, which its plotters read. Values are in microseconds.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
 
 use hdrhistogram::Histogram;
 
-use crate::failure::{Failure, Result};
-
 const TICKS_PER_HALVING: u32 = 5;
 
-pub struct HgrmFile {
-    path: PathBuf,
-    file: File,
-}
-
-impl HgrmFile {
-    /// Separate from writing, so that a bad path is reported before a long run and not after it.
-    pub fn create(path: PathBuf) -> Result<Self> {
-        let file = File::create(&path).map_err(|error| cannot_write(&path, &error))?;
-        Ok(Self { path, file })
-    }
-
-    pub fn write(self, nanos: &Histogram<u64>) -> Result<()> {
-        write_table(BufWriter::new(self.file), nanos)
-            .map_err(|error| cannot_write(&self.path, &error))
-    }
-}
-
-fn cannot_write(path: &Path, error: &io::Error) -> Failure {
-    Failure::new(format!("cannot write {}: {error}", path.display()))
-}
-
-fn write_table(mut out: impl Write, nanos: &Histogram<u64>) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, nanos: &Histogram<u64>) -> io::Result<()> {
     writeln!(out, "{:>12} {:>14} {:>10} 1/(1-Percentile)\n", "Value", "Percentile", "TotalCount")?;
     let mut total = 0;
     for step in nanos.iter_quantiles(TICKS_PER_HALVING) {
@@ -48,6 +22,5 @@ fn write_table(mut out: impl Write, nanos: &Histogram<u64>) -> io::Result<()> {
     let (mean, deviation, max) =
         (nanos.mean() / 1e3, nanos.stdev() / 1e3, nanos.max() as f64 / 1e3);
     writeln!(out, "#[Mean    = {mean:12.3}, StdDeviation   = {deviation:12.3}]")?;
-    writeln!(out, "#[Max     = {max:12.3}, Total count    = {total:12}]")?;
-    out.flush()
+    writeln!(out, "#[Max     = {max:12.3}, Total count    = {total:12}]")
 }

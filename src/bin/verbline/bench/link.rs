@@ -1,12 +1,13 @@
-//! The measured connection, as either side sees it: measured messages go to a callback, control
-//! messages wait their turn, and anything that ends the run becomes a `Failure`.
+//! The measured connection, as either side sees it.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use verbline::{ConnectOptions, ConnectionId, Event, SendError, Worker};
+use verbline::{ConnectOptions, ConnectionId, Event, SendError, TopicId, Worker};
 
+use super::arrival::{Arrival, Message};
 use super::control::Control;
+use super::inbox::{Inbox, track};
 use crate::failure::{Failure, Result};
 
 /// How long the peer may do nothing. An emulated CPU on a lossy link stays well within it.
@@ -19,21 +20,10 @@ pub struct Link {
     inbox: Inbox,
 }
 
-struct Inbox {
-    connection: ConnectionId,
-    /// A message of any other length is a control message.
-    measured_size: usize,
-    control: Option<Control>,
-    peer_received: u64,
-    others: HashSet<ConnectionId>,
-    closed: bool,
-    failure: Option<Failure>,
-}
-
 impl Link {
     pub fn connect(mut worker: Worker, address: &str, options: ConnectOptions) -> Result<Self> {
         let connection = worker.connect_with(address, options)?;
-        Ok(Self { worker, inbox: Inbox::new(connection) })
+        Ok(Self { worker, inbox: Inbox::new(connection, HashSet::new()) })
     }
 
     /// Waits for a client, which is whoever speaks first.
@@ -48,8 +38,7 @@ impl Link {
             worker.wait(Some(left), |worker, event| {
                 if let (None, Event::Message { connection, .. }) = (&client, &event) {
                     silent.remove(connection);
-                    let others = std::mem::take(&mut silent);
-                    client = Some(Inbox { others, ..Inbox::new(*connection) });
+                    client = Some(Inbox::new(*connection, std::mem::take(&mut silent)));
                 }
                 match &mut client {
                     Some(inbox) => inbox.note(worker, event),
@@ -81,11 +70,23 @@ impl Link {
         self.inbox.peer_received = 0;
     }
 
+    /// Returns this side's topic once each side is subscribed to the other's.
+    pub fn exchange_topics(&mut self, ours: &str, theirs: &str) -> Result<TopicId> {
+        let topic = self.worker.topic(ours)?;
+        if !self.inbox.subscribed {
+            self.worker.subscribe(self.inbox.connection, theirs).map_err(Failure::new)?;
+        }
+        while !self.inbox.subscribed || self.worker.subscribers(topic) == 0 {
+            self.wait(no_data)?;
+        }
+        Ok(topic)
+    }
+
     /// Handles what has come, without waiting.
     #[inline(always)]
-    pub fn poll(
+    pub fn poll<A: Arrival>(
         &mut self,
-        mut on_data: impl FnMut(&mut Worker, &[u8]) -> Result<()>,
+        mut on_data: impl FnMut(&mut Worker, A, &[u8]) -> Result<()>,
     ) -> Result<()> {
         self.worker.poll(|worker, event| self.inbox.handle(worker, event, &mut on_data));
         self.inbox.check()
@@ -93,10 +94,10 @@ impl Link {
 
     /// Waits for an event, and says whether one came in time.
     #[inline(always)]
-    pub fn wait_for(
+    pub fn wait_for<A: Arrival>(
         &mut self,
         timeout: Duration,
-        mut on_data: impl FnMut(&mut Worker, &[u8]) -> Result<()>,
+        mut on_data: impl FnMut(&mut Worker, A, &[u8]) -> Result<()>,
     ) -> Result<bool> {
         self.inbox.check()?;
         let inbox = &mut self.inbox;
@@ -108,7 +109,10 @@ impl Link {
 
     /// Waits for an event that the peer owes.
     #[inline(always)]
-    pub fn wait(&mut self, on_data: impl FnMut(&mut Worker, &[u8]) -> Result<()>) -> Result<()> {
+    pub fn wait<A: Arrival>(
+        &mut self,
+        on_data: impl FnMut(&mut Worker, A, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         match self.wait_for(PATIENCE, on_data)? {
             true => Ok(()),
             false => Err(Failure::new(format!("the peer has done nothing for {PATIENCE:?}"))),
@@ -165,96 +169,12 @@ impl Link {
         while !self.inbox.closed
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
-            let _ = self.wait_for(left, |_, _| Ok(()));
+            let _ = self.wait_for(left, no_data);
         }
     }
 }
 
 /// The callback for times when the peer has no reason to send a measured message.
-pub fn no_data(_: &mut Worker, _: &[u8]) -> Result<()> {
+pub fn no_data(_: &mut Worker, _: Message, _: &[u8]) -> Result<()> {
     Err(Failure::new("the peer sent a message that was not asked for"))
-}
-
-impl Inbox {
-    fn new(connection: ConnectionId) -> Self {
-        Self {
-            connection,
-            measured_size: usize::MAX,
-            control: None,
-            peer_received: 0,
-            others: HashSet::new(),
-            closed: false,
-            failure: None,
-        }
-    }
-
-    #[inline(always)]
-    fn handle(
-        &mut self,
-        worker: &mut Worker,
-        event: Event<'_>,
-        on_data: &mut impl FnMut(&mut Worker, &[u8]) -> Result<()>,
-    ) {
-        match event {
-            Event::Message { connection, payload, .. }
-                if connection == self.connection && payload.len() == self.measured_size =>
-            {
-                if let Err(failure) = on_data(worker, payload) {
-                    self.fail(failure);
-                }
-            }
-            event => self.note(worker, event),
-        }
-    }
-
-    #[cold]
-    fn note(&mut self, worker: &mut Worker, event: Event<'_>) {
-        match event {
-            Event::Message { connection, payload, .. } if connection == self.connection => {
-                if let Err(failure) = self.file(payload) {
-                    self.fail(failure);
-                }
-            }
-            // A second client would disturb the first one's measurement.
-            Event::Message { connection, .. } => worker.abort(connection),
-            Event::Connected { connection, .. } if connection == self.connection => {}
-            Event::Closed { connection, error, .. } if connection == self.connection => {
-                self.closed = true;
-                if self.control != Some(Control::Goodbye) {
-                    let early = || Failure::new("the peer closed the connection before the end");
-                    self.fail(error.map_or_else(early, Failure::new));
-                }
-            }
-            event => track(&mut self.others, &event),
-        }
-    }
-
-    fn file(&mut self, message: &[u8]) -> Result<()> {
-        match Control::decode(message)? {
-            Control::Received(count) => self.peer_received = count,
-            Control::Failed(why) => return Err(Failure::new(format!("the peer failed: {why}"))),
-            control if self.control.is_some() => return Err(control.out_of_turn()),
-            control => self.control = Some(control),
-        }
-        Ok(())
-    }
-
-    /// The first failure is the cause, and later ones are its effects.
-    #[cold]
-    fn fail(&mut self, failure: Failure) {
-        self.failure.get_or_insert(failure);
-    }
-
-    #[inline(always)]
-    fn check(&mut self) -> Result<()> {
-        self.failure.take().map_or(Ok(()), Err)
-    }
-}
-
-fn track(open: &mut HashSet<ConnectionId>, event: &Event<'_>) {
-    match event {
-        Event::Connected { connection, .. } => open.insert(*connection),
-        Event::Closed { connection, .. } => open.remove(connection),
-        _ => false,
-    };
 }

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use verbline::SendError;
+
 use super::args::{Args, Placement};
+use super::arrival::{Message, Request};
 use super::child;
 use super::control::{Answer, Control, Plan};
+use super::layer::{CLIENT_TOPIC, LISTENER_TOPIC, Layer, METHOD, Messages, Publications};
 use super::link::Link;
 use super::payload::{Sink, Source};
-use crate::failure::{Result, note};
+use crate::failure::{Failure, Result, note};
 
 /// Time enough for a person to start the client on another host.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -17,6 +21,7 @@ pub fn run(args: &Args, address: &str, placement: Placement) -> Result<()> {
         child::die_with(parent)?;
     }
     let mut worker = args.network.builder(placement.poll)?.build()?;
+    worker.serve(METHOD)?;
     let address = worker.listen(address)?;
     worker.pin(placement.core)?;
     note(format_args!("{}{address}", child::LISTENING));
@@ -28,12 +33,12 @@ pub fn run(args: &Args, address: &str, placement: Placement) -> Result<()> {
 }
 
 fn serve(link: &mut Link) -> Result<()> {
-    let mut round = Round::new(link, Plan { size: 0, verify: false, answer: Answer::Nothing });
+    let mut round = Round::new(link, Plan { size: 0, verify: false, answer: Answer::Nothing })?;
     loop {
         let answer = match round.next_request(link)? {
             Control::CountConnections => Control::Connections(link.other_connections()),
             Control::Start(plan) => {
-                round = Round::new(link, plan);
+                round = Round::new(link, plan)?;
                 link.begin_size(plan.size);
                 Control::Ready
             }
@@ -50,42 +55,88 @@ fn serve(link: &mut Link) -> Result<()> {
 
 /// The messages of one size.
 struct Round {
-    answer: Answer,
     sink: Sink,
-    /// Answers are made afresh, so those that must wait for room take no memory.
-    source: Source,
-    reported: u64,
+    duty: Duty,
+}
+
+/// Answers from a `Source` are made afresh, so those that must wait for room take no memory.
+enum Duty {
+    Count { every: u64, reported: u64 },
+    Send(Source<Messages>),
+    Publish(Source<Publications>),
+    Reply,
 }
 
 impl Round {
-    fn new(link: &Link, plan: Plan) -> Self {
-        let size = if plan.answer == Answer::Each { plan.size } else { 0 };
-        let source = Source::new(link.connection(), Plan { size, ..plan });
-        Self { answer: plan.answer, sink: Sink::new(plan), source, reported: 0 }
+    fn new(link: &mut Link, plan: Plan) -> Result<Self> {
+        let duty = match plan.answer {
+            Answer::Nothing => Duty::Count { every: u64::MAX, reported: 0 },
+            Answer::CountEvery(every) => Duty::Count { every, reported: 0 },
+            Answer::Each => Duty::Send(Source::new(Messages(link.connection()), plan)),
+            Answer::Publication => {
+                let topic = link.exchange_topics(LISTENER_TOPIC, CLIENT_TOPIC)?;
+                Duty::Publish(Source::new(Publications(topic), plan))
+            }
+            Answer::Reply => Duty::Reply,
+        };
+        // Calls may overtake one another, so only their caller knows what each should hold. It
+        // checks the echo, which has made both trips.
+        let verify = plan.verify && plan.answer != Answer::Reply;
+        Ok(Self { sink: Sink::new(Plan { verify, ..plan }), duty })
     }
 
     /// Takes measured messages until a control message comes.
     fn next_request(&mut self, link: &mut Link) -> Result<Control> {
-        let Self { answer, sink, source, reported } = self;
-        loop {
-            if let Some(request) = link.take_control() {
-                return Ok(request);
-            }
-            if *answer == Answer::Each {
-                source.send_until(&mut link.worker, sink.received)?;
-                link.wait(|worker, payload| {
+        let sink = &mut self.sink;
+        match &mut self.duty {
+            Duty::Count { every, reported } => until_control(link, |link| {
+                if sink.received - *reported >= *every
+                    && link.try_tell(&Control::Received(sink.received))?
+                {
+                    *reported = sink.received;
+                }
+                link.wait(|_, Message, payload| sink.take(payload))
+            }),
+            Duty::Send(source) => answer_each(link, sink, source),
+            Duty::Publish(source) => answer_each(link, sink, source),
+            Duty::Reply => until_control(link, |link| {
+                link.wait(|worker, Request(call), payload| {
                     sink.take(payload)?;
-                    source.send_until(worker, sink.received).map(drop)
-                })?;
-                continue;
-            }
-            if let Answer::CountEvery(step) = *answer
-                && sink.received - *reported >= step
-                && link.try_tell(&Control::Received(sink.received))?
-            {
-                *reported = sink.received;
-            }
-            link.wait(|_, payload| sink.take(payload))?;
+                    match worker.reply(call, payload) {
+                        // An event follows that says why.
+                        Ok(()) | Err(SendError::Closed) => Ok(()),
+                        Err(error) => Err(Failure::new(error)),
+                    }
+                })
+            }),
         }
+    }
+}
+
+fn answer_each<L: Layer>(
+    link: &mut Link,
+    sink: &mut Sink,
+    source: &mut Source<L>,
+) -> Result<Control> {
+    until_control(link, |link| {
+        source.send_until(&mut link.worker, sink.received)?;
+        link.wait(|worker, _: L::Arrival, payload| {
+            sink.take(payload)?;
+            source.send_until(worker, sink.received).map(drop)
+        })
+    })
+}
+
+/// Each timed loop is a function of its own, so that none shapes the code of another.
+#[inline(never)]
+fn until_control(
+    link: &mut Link,
+    mut step: impl FnMut(&mut Link) -> Result<()>,
+) -> Result<Control> {
+    loop {
+        if let Some(request) = link.take_control() {
+            return Ok(request);
+        }
+        step(link)?;
     }
 }

@@ -11,8 +11,10 @@ use hdrhistogram::Histogram;
 use verbline::{PollMode, Worker};
 
 use super::args::{Args, Test};
+use super::arrival::Arrival;
 use super::clock::{Schedule, Stopwatch};
 use super::control::{Answer, Control, Plan};
+use super::layer::{CLIENT_TOPIC, Calls, LISTENER_TOPIC, Layer, Messages, Publications, Settled};
 use super::link::{Link, no_data};
 use super::payload::{Sink, Source};
 use super::progress::Progress;
@@ -32,7 +34,7 @@ pub struct Measurement {
     pub size: usize,
     pub count: u64,
     pub elapsed: Duration,
-    /// Half of each round trip, in nanoseconds.
+    /// Each round trip or half of it, as its layer says, in nanoseconds.
     pub latency: Option<Histogram<u64>>,
 }
 
@@ -46,12 +48,32 @@ struct Limit {
 pub fn measure(link: &mut Link, args: &Args, poll: PollMode, size: usize) -> Result<Measurement> {
     let answer = match (args.test, args.window()) {
         (Test::Latency, _) => Answer::Each,
+        (Test::Rpc, _) => Answer::Reply,
+        (Test::Pubsub, _) => Answer::Publication,
         (_, Some(window)) => Answer::CountEvery(window.div_ceil(2)),
         (_, None) => Answer::Nothing,
     };
     let plan = Plan { size, verify: args.verify, answer };
     link.tell(&Control::Start(plan))?;
     link.begin_size(size);
+    match answer {
+        Answer::Reply => measure_on(Calls::new(link.connection()), link, args, poll, plan),
+        Answer::Publication => {
+            let topic = link.exchange_topics(CLIENT_TOPIC, LISTENER_TOPIC)?;
+            measure_on(Publications(topic), link, args, poll, plan)
+        }
+        _ => measure_on(Messages(link.connection()), link, args, poll, plan),
+    }
+}
+
+#[inline(never)]
+fn measure_on(
+    layer: impl Layer,
+    link: &mut Link,
+    args: &Args,
+    poll: PollMode,
+    plan: Plan,
+) -> Result<Measurement> {
     link.expect(&Control::Ready)?;
 
     let limit = match (args.count, args.rate) {
@@ -60,11 +82,11 @@ pub fn measure(link: &mut Link, args: &Args, poll: PollMode, size: usize) -> Res
         (None, Some(per_sec)) => Limit { count: per_sec, nanos: 10 * SECOND },
         (None, None) => Limit { count: u64::MAX, nanos: SECOND },
     };
-    let mut run = Run::new(link, plan, args.window(), poll);
+    let mut run = Run::new(layer, plan, args.window(), poll);
     run.leg(link, Limit { nanos: WARM_UP, ..limit })?;
     run.restart(args.rate.map(|per_sec| Schedule { per_sec }));
 
-    let progress = Progress::new(size);
+    let progress = Progress::new(plan.size);
     let leg = if progress.is_visible() { LEG_BETWEEN_DRAWS } else { u64::MAX };
     while run.count() < limit.count && run.watch.elapsed() < limit.nanos {
         let nanos = run.watch.elapsed().saturating_add(leg).min(limit.nanos);
@@ -73,19 +95,19 @@ pub fn measure(link: &mut Link, args: &Args, poll: PollMode, size: usize) -> Res
         progress.show(by_time.max(run.count() as f64 / limit.count as f64));
     }
     Ok(Measurement {
-        size,
+        size: plan.size,
         count: run.count(),
         elapsed: Duration::from_nanos(run.watch.elapsed().max(1)),
-        latency: (answer == Answer::Each).then_some(run.latency),
+        latency: plan.answer.is_for_each().then_some(run.latency),
     })
 }
 
-struct Run {
+struct Run<L> {
     plan: Plan,
     window: u64,
     poll: PollMode,
     schedule: Option<Schedule>,
-    source: Source,
+    source: Source<L>,
     sink: Sink,
     /// How many messages the warm-up sent.
     first: u64,
@@ -95,14 +117,14 @@ struct Run {
     latency: Histogram<u64>,
 }
 
-impl Run {
-    fn new(link: &Link, plan: Plan, window: Option<u64>, poll: PollMode) -> Self {
+impl<L: Layer> Run<L> {
+    fn new(layer: L, plan: Plan, window: Option<u64>, poll: PollMode) -> Self {
         Self {
             plan,
             window: window.unwrap_or(u64::MAX),
             poll,
             schedule: None,
-            source: Source::new(link.connection(), plan),
+            source: Source::new(layer, plan),
             sink: Sink::new(plan),
             first: 0,
             watch: Stopwatch::new(),
@@ -125,7 +147,7 @@ impl Run {
     fn leg(&mut self, link: &mut Link, limit: Limit) -> Result<()> {
         let end = self.first.saturating_add(limit.count);
         self.watch.resume();
-        if self.plan.answer == Answer::Each {
+        if self.plan.answer.is_for_each() {
             self.ping_pong(link, end, limit.nanos)?;
             self.watch.pause();
             self.confirm(link)
@@ -166,7 +188,9 @@ impl Run {
             let room = end.min(self.sink.received + self.window);
             // The usual case: `answered` has already sent the next message.
             if self.source.sent >= room {
-                link.wait(|worker, payload| self.answered(worker, payload, &mut end, until))?;
+                link.wait(|worker, answer, payload| {
+                    self.answered(worker, answer, payload, &mut end, until)
+                })?;
                 continue;
             }
             let now = self.watch.now();
@@ -178,12 +202,14 @@ impl Run {
             let (gap, poll) = (self.time_to_next(now), self.poll);
             let early = taken && self.source.sent < room.min(end);
             if early {
-                let on_answer = |worker: &mut Worker, payload: &[u8]| {
-                    self.answered(worker, payload, &mut end, until)
+                let on_answer = |worker: &mut Worker, answer, payload: &[u8]| {
+                    self.answered(worker, answer, payload, &mut end, until)
                 };
                 pass_time(link, gap, poll, on_answer)?;
             } else if self.sink.received < end {
-                link.wait(|worker, payload| self.answered(worker, payload, &mut end, until))?;
+                link.wait(|worker, answer, payload| {
+                    self.answered(worker, answer, payload, &mut end, until)
+                })?;
             }
         }
         Ok(())
@@ -195,20 +221,26 @@ impl Run {
     fn answered(
         &mut self,
         worker: &mut Worker,
+        answer: L::Arrival,
         payload: &[u8],
         end: &mut u64,
         until: u64,
     ) -> Result<()> {
-        self.sink.take(payload)?;
+        let Settled { number, overtaken } = self.source.layer.settle(answer, self.sink.received)?;
+        self.sink.take_numbered(number, payload)?;
         if self.schedule.is_none() {
             self.source.send_until(worker, (self.source.sent + 1).min(*end))?;
         }
         let now = self.watch.now();
-        let Some(departure) = self.departures.pop_front() else {
+        let departure = match overtaken {
+            0 => self.departures.pop_front(),
+            _ => self.departures.remove(overtaken),
+        };
+        let Some(departure) = departure else {
             return Err(Failure::new("the peer answered more messages than were sent"));
         };
         self.note_departures(now);
-        self.latency.saturating_record(now.saturating_sub(departure).div_ceil(2));
+        self.latency.saturating_record(L::sample(now.saturating_sub(departure)));
         if now >= until {
             *end = self.source.sent;
         }
@@ -236,11 +268,11 @@ impl Run {
 }
 
 /// Handles events for no longer than `nanos`.
-fn pass_time(
+fn pass_time<A: Arrival>(
     link: &mut Link,
     nanos: u64,
     poll: PollMode,
-    on_data: impl FnMut(&mut Worker, &[u8]) -> Result<()>,
+    on_data: impl FnMut(&mut Worker, A, &[u8]) -> Result<()>,
 ) -> Result<()> {
     if nanos > WAKE_EARLY {
         return link.wait_for(Duration::from_nanos(nanos - WAKE_EARLY), on_data).map(drop);

@@ -1,16 +1,21 @@
 //! `verbline bench`: a client measures, and a listener in another process does as it is asked.
 
 mod args;
+mod arrival;
 mod child;
 mod client;
 mod clock;
 mod control;
+mod file;
 mod hgrm;
 mod idle;
+mod inbox;
+mod layer;
 mod link;
 mod listener;
 mod measure;
 mod payload;
+mod plot;
 mod progress;
 mod report;
 

@@ -5,27 +5,28 @@
 
 use std::hint::black_box;
 
-use verbline::{ConnectionId, SendError, Worker};
+use verbline::{SendError, Worker};
 
 use super::control::Plan;
+use super::layer::Layer;
 use crate::failure::{Failure, Result};
 
 /// How far either way a wrong message is looked for, to say whether it is merely out of place.
 const NEIGHBOURS: u64 = 1024;
 
-pub struct Source {
-    connection: ConnectionId,
+pub struct Source<L> {
+    pub layer: L,
     buffer: Vec<u8>,
     verify: bool,
     pub sent: u64,
 }
 
-impl Source {
-    pub fn new(connection: ConnectionId, plan: Plan) -> Self {
+impl<L: Layer> Source<L> {
+    pub fn new(layer: L, plan: Plan) -> Self {
         // Written now, since untouched pages would all be the kernel's one page of zeros.
         let mut buffer = vec![0; plan.size];
         fill(0, &mut buffer);
-        Self { connection, buffer, verify: plan.verify, sent: 0 }
+        Self { layer, buffer, verify: plan.verify, sent: 0 }
     }
 
     /// Sends until `total` have been sent in all. False if the connection took fewer; an event
@@ -34,7 +35,7 @@ impl Source {
     pub fn send_until(&mut self, worker: &mut Worker, total: u64) -> Result<bool> {
         while self.sent < total {
             let outcome = match self.verify {
-                false => worker.send(self.connection, &self.buffer),
+                false => self.layer.send(worker, self.sent, &self.buffer),
                 true => self.send_numbered(worker),
             };
             match outcome {
@@ -46,16 +47,9 @@ impl Source {
         Ok(true)
     }
 
-    /// Takes turns between the two ways to send, so that both are verified.
     #[inline(never)]
     fn send_numbered(&mut self, worker: &mut Worker) -> Result<(), SendError> {
-        let number = self.sent;
-        if number.is_multiple_of(2) {
-            worker.send_with(self.connection, self.buffer.len(), |space| fill(number, space))
-        } else {
-            fill(number, &mut self.buffer);
-            worker.send(self.connection, &self.buffer)
-        }
+        self.layer.send_numbered(worker, self.sent, &mut self.buffer)
     }
 }
 
@@ -69,11 +63,17 @@ impl Sink {
         Self { verify: plan.verify, received: 0 }
     }
 
-    /// Reads every byte, as an application would.
+    /// Takes the next in order.
     #[inline(always)]
     pub fn take(&mut self, payload: &[u8]) -> Result<()> {
+        self.take_numbered(self.received, payload)
+    }
+
+    /// Reads every byte, as an application would.
+    #[inline(always)]
+    pub fn take_numbered(&mut self, number: u64, payload: &[u8]) -> Result<()> {
         if self.verify {
-            verify(self.received, payload)?;
+            verify(number, payload)?;
         } else {
             black_box(checksum(payload));
         }
@@ -103,7 +103,7 @@ fn word(number: u64, index: usize) -> [u8; 8] {
     start.wrapping_add((index as u64).wrapping_mul(0xd1b5_4a32_d192_ed03)).to_le_bytes()
 }
 
-fn fill(number: u64, payload: &mut [u8]) {
+pub fn fill(number: u64, payload: &mut [u8]) {
     let (words, tail) = payload.as_chunks_mut();
     for (index, bytes) in words.iter_mut().enumerate() {
         *bytes = word(number, index);

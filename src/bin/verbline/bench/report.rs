@@ -71,6 +71,10 @@ impl Report {
         Self { setting, json: args.json, has_heading: false }
     }
 
+    pub fn heading(&self) -> String {
+        self.setting.heading()
+    }
+
     pub fn print(&mut self, measurement: &Measurement) -> io::Result<()> {
         let row = Row::new(&self.setting, measurement);
         let mut out = io::stdout().lock();
@@ -91,6 +95,8 @@ impl Setting {
             Test::Latency => "One-way latency (half a round trip)",
             Test::Rate => "Message rate",
             Test::Bandwidth => "Bandwidth",
+            Test::Rpc => "RPC round trip",
+            Test::Pubsub => "Pub/sub one-way latency (half a round trip)",
         };
         let details = [
             Some(format!("transport {}, qp {}, poll {}", self.transport, self.qp, self.poll)),
@@ -115,7 +121,7 @@ impl<'a> Row<'a> {
             seconds,
             messages_per_sec,
             bytes_per_sec: messages_per_sec * measurement.size as f64,
-            latency: measurement.latency.as_ref().map(Latency::new),
+            latency: measurement.latency.as_ref().map(|nanos| Latency::new(setting.test, nanos)),
         }
     }
 
@@ -131,6 +137,10 @@ impl<'a> Row<'a> {
                     ("max", latency.max_ns),
                 ];
                 cells.extend(times.map(|(name, nanos)| (name, units::nanoseconds(nanos))));
+                // With one in flight, the rate says nothing that the times do not.
+                if self.setting.window > Some(1) {
+                    cells.push(("rate", units::per_second(self.messages_per_sec)));
+                }
             }
             None => cells.extend([
                 ("time", units::nanoseconds((self.seconds * 1e9) as u64)),
@@ -143,9 +153,9 @@ impl<'a> Row<'a> {
 }
 
 impl Latency {
-    fn new(nanos: &Histogram<u64>) -> Self {
+    fn new(test: Test, nanos: &Histogram<u64>) -> Self {
         Self {
-            timing: "one-way",
+            timing: if test == Test::Rpc { "round-trip" } else { "one-way" },
             min_ns: nanos.min(),
             mean_ns: nanos.mean(),
             p50_ns: nanos.value_at_quantile(0.5),
