@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use rustix::net::{AddressFamily, SocketType, bind, getsockname, socket};
 
-use crate::harness::{Outcome, bench, command, run};
+use crate::harness::{Outcome, bench, command, run, verbline};
 
 #[track_caller]
 fn assert_cause_and_remedy(outcome: &Outcome, cause: &str, remedy: &str) {
@@ -41,6 +41,37 @@ fn bad_usage_exits_with_2_and_names_the_mistake() {
         let outcome = bench(arguments);
         outcome.fails(2, &[words]);
         assert!(outcome.stdout.is_empty(), "{outcome:?}");
+    }
+}
+
+#[test]
+fn bad_usage_of_the_messaging_commands_exits_with_2_and_names_the_mistake() {
+    let cases = [
+        ("serve", "--listen"),
+        ("serve --listen 7471", "HOST:PORT"),
+        ("call 127.0.0.1:0", "<METHOD>"),
+        ("call ::1:0 echo hi", "[::1]:port"),
+        ("call 127.0.0.1:0 echo hi --timeout 2", "500ms"),
+        ("call 127.0.0.1:0 echo hi --timeout 0s", "above zero"),
+        ("call 127.0.0.1:0 ec\x07ho hi", "not a valid method"),
+        ("pub --listen 127.0.0.1:0 prices.*", "not a valid topic"),
+        ("sub 127.0.0.1:0 a.>.b", "not a valid pattern"),
+        ("sub 127.0.0.1:0 a --count 0", "--count"),
+        ("sub 127.0.0.1:0 a --lag never", "drop-oldest"),
+    ];
+    for (arguments, words) in cases {
+        let outcome = run(&mut verbline(arguments));
+        outcome.fails(2, &[words]);
+        assert!(outcome.stdout.is_empty(), "{outcome:?}");
+    }
+}
+
+#[test]
+fn the_help_of_each_messaging_command_has_an_example() {
+    for name in ["serve", "call", "pub", "sub"] {
+        let help = run(&mut verbline(&format!("{name} --help"))).success().join("\n");
+        let (options, examples) = help.split_once("Example").expect(&help);
+        assert!(options.contains("--qp") && examples.contains(&format!("verbline {name} ")));
     }
 }
 
@@ -84,9 +115,11 @@ fn a_refused_connection_is_named_with_the_remedy() {
     let port = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
     bind(&port, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
     let address = SocketAddrV4::try_from(getsockname(&port).unwrap()).unwrap();
-    let outcome = bench(&format!("latency --connect {address}"));
-    outcome.fails(1, &[&address.to_string()]);
-    assert_cause_and_remedy(&outcome, "refused", "listen");
+    for arguments in ["bench latency --connect ADDR", "call ADDR echo hi", "sub ADDR news"] {
+        let outcome = run(&mut verbline(&arguments.replace("ADDR", &address.to_string())));
+        outcome.fails(1, &[&address.to_string()]);
+        assert_cause_and_remedy(&outcome, "refused", "listen");
+    }
 }
 
 #[test]

@@ -31,8 +31,12 @@ pub struct Outcome {
 
 /// `verbline bench` with these space-separated arguments.
 pub fn command(arguments: &str) -> Command {
+    verbline(&format!("bench {arguments}"))
+}
+
+pub fn verbline(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_verbline"));
-    command.arg("bench").args(arguments.split_whitespace());
+    command.args(arguments.split_whitespace());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -48,9 +52,18 @@ pub fn run(command: &mut Command) -> Outcome {
 /// Starts a listener on a free loopback port, and returns its address.
 pub fn listen(command: &mut Command) -> (Process, String) {
     let listener = Process::start(command.args(["--listen", "127.0.0.1:0"]));
-    let line = listener.stderr.recv_timeout(DEADLINE).expect("the listener says nothing");
-    let address = line.strip_prefix("listening on ").unwrap_or_else(|| panic!("{line}"));
-    (listener, address.into())
+    let address = announced_address(&listener.stderr);
+    (listener, address)
+}
+
+pub fn announced_address(stderr: &Receiver<String>) -> String {
+    let line = stderr.recv_timeout(DEADLINE).expect("the listener says nothing");
+    line.strip_prefix("listening on ").unwrap_or_else(|| panic!("{line}")).into()
+}
+
+/// Other tests wait while this is held.
+pub fn take_turn() -> ReentrantMutexGuard<'static, ()> {
+    CORES.lock()
 }
 
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -74,7 +87,7 @@ pub fn scratch(test: &str) -> PathBuf {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        let _turn = CORES.lock();
+        let _turn = take_turn();
         let mut child = command.spawn().unwrap();
         let (stdout, stderr) = (lines(child.stdout.take()), lines(child.stderr.take()));
         Self { child, stdout, stderr, _turn }
@@ -105,7 +118,7 @@ impl Drop for Process {
     }
 }
 
-fn lines(pipe: Option<impl Read + Send + 'static>) -> Receiver<String> {
+pub fn lines(pipe: Option<impl Read + Send + 'static>) -> Receiver<String> {
     let (sender, receiver) = mpsc::channel();
     if let Some(pipe) = pipe {
         let mut lines = BufReader::new(pipe).lines().map_while(Result::ok);

@@ -29,6 +29,11 @@ impl Failure {
         Self(Box::new(Details { message: message.to_string(), status: 2 }))
     }
 
+    /// A descriptor, a thread or memory could not be had, while trying to do `action`.
+    pub fn os(action: &str, error: io::Error) -> Self {
+        Self::new(format!("cannot {action}: {error}; check the limits that `ulimit -a` shows"))
+    }
+
     pub fn report(&self) -> ExitCode {
         note(format_args!("{PREFIX}{self}"));
         ExitCode::from(self.0.status)
@@ -49,6 +54,11 @@ impl From<verbline::Error> for Failure {
     fn from(error: verbline::Error) -> Self {
         Self::new(error)
     }
+}
+
+/// Reports something that the command survives, in the form of an error.
+pub fn warn(message: impl Display) {
+    Failure::new(message).report();
 }
 
 /// Writes a line to stderr in one piece. Unlike `eprintln!`, it survives a closed stderr.

@@ -5,6 +5,7 @@
 
 mod bench;
 mod failure;
+mod messaging;
 mod network;
 mod units;
 
@@ -14,6 +15,7 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use failure::{Failure, Result};
+use messaging::{call, publish, serve, subscribe};
 
 /// Brokerless messaging over RDMA queue pairs and shared memory.
 #[derive(Parser)]
@@ -27,6 +29,14 @@ struct Cli {
 enum Command {
     /// Measure messages, calls or pub/sub between two processes
     Bench(bench::Args),
+    /// Answer the method `echo` with its request, until stopped
+    Serve(serve::Args),
+    /// Call a method and write the reply to stdout
+    Call(call::Args),
+    /// Publish each line of stdin as a message
+    Pub(publish::Args),
+    /// Print a line for each message that a publisher sends
+    Sub(subscribe::Args),
 }
 
 fn main() -> ExitCode {
@@ -45,6 +55,10 @@ fn run() -> Result<()> {
     })?;
     match cli.command {
         Command::Bench(args) => bench::run(&args),
+        Command::Serve(args) => serve::run(&args),
+        Command::Call(args) => call::run(&args),
+        Command::Pub(args) => publish::run(&args),
+        Command::Sub(args) => subscribe::run(&args),
     }
 }
 

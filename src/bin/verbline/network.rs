@@ -8,6 +8,9 @@ use verbline::{Builder, ConnectOptions, PollMode, QpKind, SharedKey, Transport, 
 
 use crate::failure::Result;
 
+/// What a listener writes to stderr before its address.
+pub const LISTENING: &str = "listening on ";
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Network")]
 pub struct NetworkArgs {
@@ -19,7 +22,7 @@ pub struct NetworkArgs {
     #[arg(long, value_enum, default_value = "rc")]
     qp: QpChoice,
 
-    /// How this process waits for messages [default: busy for bench]
+    /// How this process waits for messages [default: adaptive, or busy for bench]
     #[arg(long, value_enum)]
     poll: Option<PollChoice>,
 

@@ -1,5 +1,7 @@
 //! Quantities as people write and read them.
 
+use std::time::Duration;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -23,6 +25,12 @@ pub fn parse_bytes(text: &str) -> Result<usize, String> {
     };
     let bytes = number.parse().ok().and_then(|number: usize| number.checked_mul(scale));
     bytes.ok_or_else(|| "the number is too large".into())
+}
+
+/// Reads a time such as `500ms` or `2s`.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = humantime::parse_duration(text).ok().filter(|duration| !duration.is_zero());
+    duration.ok_or("expected a time above zero with its unit, such as 500ms, 2s or 1m")
 }
 
 /// An exact size, in the largest unit that divides it.

@@ -11,9 +11,8 @@ use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 
 use super::link::PATIENCE;
 use crate::failure::{self, Failure, Result};
+use crate::network::LISTENING;
 
-/// What a listener writes to stderr before its address.
-pub const LISTENING: &str = "listening on ";
 /// A dying process closes its connections a moment before it can be waited for.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -12,6 +12,7 @@ use super::layer::{CLIENT_TOPIC, LISTENER_TOPIC, Layer, METHOD, Messages, Public
 use super::link::Link;
 use super::payload::{Sink, Source};
 use crate::failure::{Failure, Result, note};
+use crate::network::LISTENING;
 
 /// Time enough for a person to start the client on another host.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -24,7 +25,7 @@ pub fn run(args: &Args, address: &str, placement: Placement) -> Result<()> {
     worker.serve(METHOD)?;
     let address = worker.listen(address)?;
     worker.pin(placement.core)?;
-    note(format_args!("{}{address}", child::LISTENING));
+    note(format_args!("{LISTENING}{address}"));
 
     let mut link = Link::accept(worker, CLIENT_TIMEOUT)?;
     serve(&mut link).inspect_err(|failure| link.give_up(failure))?;

@@ -56,6 +56,7 @@ impl Plot {
         let mut chart = ChartBuilder::on(&page)
             .caption(&self.title, ("sans-serif", 18))
             .margin(24)
+            .margin_right(48)
             .x_label_area_size(44)
             .y_label_area_size(64)
             .build_cartesian_2d(0.0..nines, times.log_scale())?;
