@@ -3,6 +3,7 @@
 //! Whatever goes in comes out, as itself or counted in a gap.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -49,17 +50,32 @@ pub(crate) struct LagQueue {
     losses: BTreeMap<Option<Name>, u64>,
     /// Under [`Lag::KeepLatest`], the place of each topic's entry.
     latest: BTreeMap<Name, u64>,
+    /// Gaps, and then as many entries, which can no longer be lost. Without those, a reader that is
+    /// slower than the publisher would find a new gap at every turn, and never a message.
+    promised: VecDeque<Entry>,
+    /// The places that those entries had.
+    promised_places: Range<u64>,
 }
 
 impl LagQueue {
     pub fn new(lag: Lag, limit: usize) -> Self {
-        let (entries, losses, latest) = Default::default();
-        Self { lag, limit, entries, cost: 0, departed: 0, losses, latest }
+        let (entries, losses, latest, promised, promised_places) = Default::default();
+        Self {
+            lag,
+            limit,
+            entries,
+            cost: 0,
+            departed: 0,
+            losses,
+            latest,
+            promised,
+            promised_places,
+        }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.losses.is_empty()
+        self.entries.is_empty() && self.losses.is_empty() && self.promised.is_empty()
     }
 
     /// Under the policies that drop nothing, the caller must now wait or evict.
@@ -103,10 +119,25 @@ impl LagQueue {
     }
 
     pub fn pop(&mut self) -> Option<Entry> {
-        if let Some((topic, missing)) = self.losses.pop_first() {
-            return Some(Entry::Gap { topic, missing });
+        if self.promised.is_empty() && self.has_losses() {
+            self.promise();
         }
+        self.promised.pop_front().or_else(|| self.pop_entry())
+    }
+
+    fn pop_entry(&mut self) -> Option<Entry> {
         self.take_front().inspect(|entry| self.cost -= entry.cost())
+    }
+
+    fn promise(&mut self) {
+        let (gaps, first) = (self.losses.len(), self.departed);
+        let losses = std::mem::take(&mut self.losses).into_iter();
+        self.promised.extend(losses.map(|(topic, missing)| Entry::Gap { topic, missing }));
+        for _ in 0..gaps {
+            let Some(entry) = self.pop_entry() else { break };
+            self.promised.push_back(entry);
+        }
+        self.promised_places = first..self.departed;
     }
 
     /// Marks this point, which nothing that comes later will pass.
@@ -117,7 +148,11 @@ impl LagQueue {
 
     /// Whether all that came before a fence has left.
     pub fn has_reached(&self, fence: u64) -> bool {
-        self.departed >= fence && self.losses.is_empty()
+        let Range { start, end } = self.promised_places;
+        match self.promised.len() as u64 {
+            0 => self.departed >= fence && self.losses.is_empty(),
+            left => left <= end - start && end - left >= fence,
+        }
     }
 
     fn end(&self) -> u64 {
@@ -173,6 +208,34 @@ mod tests {
         assert_eq!(queue.pop(), Some(publication(1, 1, 0)));
         assert!(queue.has_reached(fence));
         assert_eq!([queue.pop(), queue.pop()], [Some(publication(0, 3, 0)), None]);
+    }
+
+    #[test]
+    fn a_reader_that_is_always_behind_gets_a_message_for_each_gap() {
+        for lag in [Lag::DropOldest, Lag::KeepLatest] {
+            let (mut queue, mut sequences) = (LagQueue::new(lag, 200), 1..);
+            let mut read = || {
+                sequences.by_ref().take(10).for_each(|nth| queue.push(publication(0, nth, 0)));
+                queue.pop()
+            };
+            for _ in 0..5 {
+                assert!(matches!(read(), Some(Entry::Gap { .. })));
+                assert!(matches!(read(), Some(Entry::Publication { .. })));
+            }
+        }
+    }
+
+    #[test]
+    fn a_fence_is_reached_after_its_losses_and_before_any_later_message() {
+        let mut queue = LagQueue::new(Lag::DropOldest, 0);
+        queue.push(publication(0, 1, 0));
+        let fence = queue.fence();
+        queue.push(publication(0, 2, 0));
+        assert!(!queue.has_reached(fence));
+        assert_eq!(queue.pop(), Some(Entry::Gap { topic: Name::new("0").ok(), missing: 1 }));
+        (3..6).for_each(|nth| queue.push(publication(0, nth, 0)));
+        assert!(queue.has_reached(fence));
+        assert_eq!(queue.pop(), Some(publication(0, 2, 0)));
     }
 
     proptest! {
