@@ -194,6 +194,8 @@ pub(crate) enum Signal {
         topic: Name,
         sequence: u64,
     },
+    /// The receiver has no room to give yet, but is making progress towards it.
+    Alive,
 }
 
 impl Signal {

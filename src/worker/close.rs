@@ -22,7 +22,8 @@ impl Worker {
     /// sides have accepted; keep polling until [`Event::Closed`]. The peer's side closes by itself.
     ///
     /// Calls in flight are answered first. Streams and subscriptions deliver what has been written
-    /// to them, and end with the connection.
+    /// to them, and end with the connection. One that stays paused, or a call without a timeout,
+    /// can hold the close up for the [stall timeout](crate::Builder::stall_timeout).
     pub fn close(&mut self, connection: ConnectionId) {
         self.mark_multicast_for(connection.0);
         let Some(connection) = self.connections.get_mut(connection.0) else { return };

@@ -19,14 +19,17 @@ impl Sink for Frames<'_, '_> {
         self.link.longest_body()
     }
 
-    fn room(&mut self, least: usize) -> Option<usize> {
-        self.link.packet_for(least, self.outlet).map(|packet| packet.room())
-    }
-
     fn put(&mut self, kind: FrameKind, head: &[u8], body: &[u8]) -> Option<()> {
         let len = head.len() + body.len();
         self.link.packet_for(len, self.outlet)?.add(kind, len, fill(head, body));
         Some(())
+    }
+
+    fn put_chunk(&mut self, head: &[u8], bytes: &[u8], least: usize) -> Option<usize> {
+        let packet = self.link.packet_for(head.len() + least, self.outlet)?;
+        let len = bytes.len().min(packet.room() - head.len());
+        packet.add(FrameKind::Chunk, head.len() + len, fill(head, &bytes[..len]));
+        Some(len)
     }
 }
 

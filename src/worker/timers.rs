@@ -95,15 +95,20 @@ impl Worker {
     }
 
     fn check_watched(&mut self, now: Instant) {
+        // Until it has been served, a channel with nothing that it may send looks held up.
+        self.serve_due();
         for _ in 0..self.agenda.watched.len() {
             let Some(token) = self.agenda.watched.pop_front() else { break };
             let connection = self.connections.get_mut(token).filter(|each| !each.is_ending());
             let Some(connection) = connection else { continue };
             let outcome = check(connection, &mut self.outlets.ports, &self.settings);
             let Settings { idle_after, stall_timeout, .. } = self.settings;
+            // A peer that is granted no packets cannot answer.
+            let gagged = connection.link.as_ref().is_some_and(|link| link.credits.paused);
+            let waited = if gagged { Duration::ZERO } else { idle_after };
             let mux = connection.mux.as_mut();
-            let channels_wait = mux
-                .is_some_and(|mux| mux.check_stalls(idle_after, stall_timeout, &mut self.ledger));
+            let channels_wait =
+                mux.is_some_and(|mux| mux.check_stalls(waited, stall_timeout, &mut self.ledger));
             if connection.returning_credits || connection.has_channel_output() {
                 self.agenda.mark_due(connection);
             }
@@ -133,6 +138,9 @@ fn check(
     settings: &Settings,
 ) -> Result<bool, Error> {
     let has_channel_output = connection.has_channel_output();
+    // A close that waits behind such a call is not the peer's to take yet.
+    let close_deferred = connection.closing == Closing::Queued
+        && connection.mux.as_ref().is_some_and(|mux| mux.has_timed_call());
     let Connection { link: Some(link), watch, .. } = connection else { return Ok(false) };
     let sent = std::mem::replace(&mut watch.packets_sent, link.packets_sent) != link.packets_sent;
     let heard = std::mem::replace(&mut watch.packets_received, link.packets_received)
@@ -144,7 +152,8 @@ fn check(
     let grew = std::mem::replace(&mut watch.packets_reassembled, reassembled) != reassembled;
     let completed =
         std::mem::replace(&mut watch.delivered, connection.delivered) != connection.delivered;
-    let sending = connection.accepted > connection.confirmed || has_channel_output;
+    let offered = connection.accepted - u64::from(close_deferred);
+    let sending = offered > connection.confirmed || has_channel_output;
     if !sent && !sending {
         connection.backlog.shrink();
         connection.returning_credits = link.credits.has_surplus();
@@ -189,5 +198,6 @@ fn check(
         || proving
         || mid_message
         || awaits_close
+        || close_deferred
         || connection.returning_credits)
 }

@@ -60,11 +60,16 @@ impl Mux {
     /// Why the peer may open no channel now.
     #[inline(always)]
     fn refusal(&self, ledger: &Ledger) -> Option<Status> {
-        // A peer that keeps to its window never has this much unanswered.
-        let overloaded = ledger.accepted >= ledger.max_accepted
-            || self.requests[usize::from(false)][0] > 2 * REQUEST_WINDOWS[0]
-            || (self.reply_bytes > MODEST_REPLY_BYTES && ledger.reply_bytes > ledger.budget);
+        let overloaded = ledger.accepted >= ledger.max_accepted || self.holds_too_much(ledger);
         if self.closing { Some(Status::Closing) } else { overloaded.then_some(Status::Overloaded) }
+    }
+
+    /// Whether the peer's requests, or the replies that it has not taken, leave room for no more.
+    #[inline(always)]
+    pub(super) fn holds_too_much(&self, ledger: &Ledger) -> bool {
+        // A peer that keeps to its window never has this much unanswered.
+        self.requests[usize::from(false)][0] > 2 * REQUEST_WINDOWS[0]
+            || (self.reply_bytes > MODEST_REPLY_BYTES && ledger.reply_bytes > ledger.budget)
     }
 
     #[cold]
@@ -75,8 +80,8 @@ impl Mux {
         method: Option<&Name>,
         ledger: &mut Ledger,
     ) {
-        ledger.accepted += 1;
-        let key = self.table.insert(id, Channel::new(Purpose::Call, Timeout::NONE));
+        let channel = Channel { turned_away: true, ..Channel::new(Purpose::Call, Timeout::NONE) };
+        let key = self.table.insert(id, channel);
         self.refuse(key, status, method.map_or("", |name| name), ledger);
     }
 
@@ -114,7 +119,9 @@ impl Mux {
             }
             Opening::Messages | Opening::Subscription { .. } => (None, None),
         };
-        if let Some(status) = self.refusal(ledger).or(refusal) {
+        // A clean close delivers the one-way messages that cross it.
+        let applies = |status: &Status| (purpose, *status) != (Purpose::Messages, Status::Closing);
+        if let Some(status) = self.refusal(ledger).filter(applies).or(refusal) {
             self.refuse_opening(id, status, method, ledger);
             return Ok(());
         }

@@ -28,6 +28,8 @@ pub(super) struct Channel {
     pub known: bool,
     /// Nothing that arrives is wanted any more.
     pub deaf: bool,
+    /// It was turned away at its opening, so it takes the place of no other peer's call.
+    pub turned_away: bool,
     /// The length of a call's request, which counts against a window until the end.
     pub request_len: u32,
     pub timeout: Timeout,
@@ -45,6 +47,7 @@ impl Channel {
             sent: true,
             known: true,
             deaf: false,
+            turned_away: false,
             request_len: 0,
             timeout,
             deadline: None,
@@ -159,7 +162,10 @@ pub(super) struct Inlet {
     pub uncredited: usize,
     /// What it holds of a budget for long parcels.
     pub claim: Option<usize>,
+    /// That budget's turnover at the last check.
+    pub turnover_seen: u64,
     pub owes_leave: bool,
+    pub owes_alive: bool,
     pub owes_sync: Option<u64>,
     pub paused: bool,
     pub finished: bool,
@@ -168,6 +174,10 @@ pub(super) struct Inlet {
 }
 
 impl Inlet {
+    pub fn awaits_budget(&self) -> bool {
+        self.claim.is_some() && self.receiving.as_ref().is_some_and(|parcel| parcel.bytes.is_none())
+    }
+
     /// The credit to return, once that is worth a frame.
     #[inline]
     pub fn credit_due(&self, window: usize) -> Option<usize> {

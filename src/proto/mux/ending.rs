@@ -19,7 +19,7 @@ impl Mux {
             self.dismantle(id, pipe, ledger);
         }
         if !id.is_ours() {
-            ledger.accepted -= 1;
+            ledger.accepted -= usize::from(!channel.turned_away);
         } else if std::mem::take(&mut self.refused) {
             ledger.tell(self.table.key(id), Notice::Vacancy);
         }
@@ -136,7 +136,12 @@ impl Mux {
             ledger.tell(self.table.key(id), Notice::Entry(Entry::Gap { topic: None, missing }));
         }
         let done = status == Status::Done && channel.purpose == Purpose::Stream;
-        self.conclude(id, (!done).then(|| explain(status, text)), ledger);
+        let sent = channel.sent;
+        let error = (!done).then(|| explain(status, text)).map(|error| match error.outcome() {
+            Outcome::Unknown if !sent => error.with_outcome(Outcome::NotSent),
+            _ => error,
+        });
+        self.conclude(id, error, ledger);
     }
 
     /// Ends every channel with its connection. `error` is `None` after a clean close.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{Key, Purpose};
 use crate::proto::lag::Entry;
 use crate::proto::reassembly::ReassemblyBudget;
-use crate::wire::channel::{EAGER_LEN, GroupCode, Timeout};
+use crate::wire::channel::{ChannelId, EAGER_LEN, GroupCode, Timeout};
 use crate::wire::name::Name;
 use crate::{Error, Lag, Metadata};
 
@@ -63,6 +63,8 @@ pub(crate) struct Ledger {
     /// For the peers' channels, then ours. Requests that wait for our own calls to be answered
     /// must not keep those answers out.
     budgets: [ReassemblyBudget<Key>; 2],
+    /// Each changes whenever those that wait for that budget come nearer to their turns.
+    turnover: [u64; 2],
 }
 
 impl Ledger {
@@ -76,6 +78,7 @@ impl Ledger {
             reply_bytes: 0,
             budget,
             budgets: [(); 2].map(|()| ReassemblyBudget::sparing(EAGER_LEN, budget)),
+            turnover: [0; 2],
         }
     }
 
@@ -92,7 +95,12 @@ impl Ledger {
         self.budgets[usize::from(key.id().is_ours())].claim(key, len)
     }
 
+    pub(super) fn turnover(&mut self, id: ChannelId) -> &mut u64 {
+        &mut self.turnover[usize::from(id.is_ours())]
+    }
+
     pub(super) fn release(&mut self, key: Key, len: usize) {
+        *self.turnover(key.id()) += 1;
         let budget = &mut self.budgets[usize::from(key.id().is_ours())];
         budget.release(key, len);
         while let Some(next) = budget.admit_next() {

@@ -5,6 +5,7 @@
 
 mod accept;
 mod aliases;
+mod assemble;
 mod channel;
 mod ending;
 mod feed;
@@ -128,6 +129,11 @@ impl Mux {
                 || channel.pipe.as_ref().is_some_and(|pipe| !pipe.outlet.is_empty())
         };
         self.has_output() || self.table.iter().any(busy)
+    }
+
+    /// Whether a call is in flight that will end by its own deadline.
+    pub fn has_timed_call(&self) -> bool {
+        self.table.iter().any(|each| each.purpose == Purpose::Call && each.deadline.is_some())
     }
 
     #[inline]

@@ -135,8 +135,10 @@ impl Mux {
         self.writable(key).map_or(0, |pipe| pipe.outlet.synced)
     }
 
+    /// Only a stream has halves to finish.
     pub fn finish(&mut self, key: Key) {
-        let Ok(pipe) = self.writable(key) else { return };
+        let is_stream = self.table.find(key).is_some_and(|it| it.purpose == Purpose::Stream);
+        let (true, Ok(pipe)) = (is_stream, self.writable(key)) else { return };
         pipe.outlet.finished = true;
         pipe.outlet.push(Outgoing::Signal(Signal::Finish));
         if pipe.inlet.finished && !key.id().is_ours() {

@@ -19,11 +19,12 @@ pub(crate) trait Sink {
     /// The longest body that any frame can have.
     fn longest(&self) -> usize;
 
-    /// How long the next frame's body may be, if there is room for `least` now.
-    fn room(&mut self, least: usize) -> Option<usize>;
-
     /// `None` if there is no room now.
     fn put(&mut self, kind: FrameKind, head: &[u8], body: &[u8]) -> Option<()>;
+
+    /// Writes a chunk with as much of `bytes` as there is room for, if that is `least` or more.
+    /// Returns how much.
+    fn put_chunk(&mut self, head: &[u8], bytes: &[u8], least: usize) -> Option<usize>;
 }
 
 /// What came of a channel's turn, if the sink had room.
@@ -68,6 +69,9 @@ impl Mux {
             if let Some(len) = inlet.claim.take_if(|_| inlet.receiving.is_none()) {
                 ledger.release(key, len);
             }
+        } else if inlet.owes_alive {
+            put_signal(sink, id, &Signal::Alive)?;
+            inlet.owes_alive = false;
         } else if let Some(number) = inlet.owes_sync {
             put_signal(sink, id, &Signal::Synced(number))?;
             inlet.owes_sync = None;
@@ -75,11 +79,8 @@ impl Mux {
             if sending.awaits_leave {
                 return Some(Turn::Idle);
             }
-            let head = id.head();
-            let room = sink.room(head.len() + sending.rest.len().min(LEAST_CHUNK_LEN))?;
-            let len = sending.rest.len().min(room - head.len());
-            sink.put(FrameKind::Chunk, &head, &sending.rest[..len])?;
-            sending.rest.advance(len);
+            let least = sending.rest.len().min(LEAST_CHUNK_LEN);
+            sending.rest.advance(sink.put_chunk(&id.head(), &sending.rest, least)?);
             if let Some(sent) = outlet.sending.take_if(|sending| sending.rest.is_empty()) {
                 self.pass_turn(id);
                 self.after_parcel(id, &sent.role, ledger);

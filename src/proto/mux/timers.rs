@@ -54,8 +54,16 @@ impl Mux {
             let waits = awaits_peer(pipe, self.limits.peer_window);
             let stalled = waits & !std::mem::take(&mut pipe.advanced);
             pipe.stalled_for = if stalled { pipe.stalled_for + interval } else { Duration::ZERO };
-            any |= waits;
+            let queued = pipe.inlet.awaits_budget();
+            any |= waits | queued;
             if pipe.stalled_for <= limit {
+                // The sender would otherwise take a queue that moves for a stall.
+                let turnover = *ledger.turnover(id);
+                if queued && std::mem::replace(&mut pipe.inlet.turnover_seen, turnover) != turnover
+                {
+                    pipe.inlet.owes_alive = true;
+                    self.make_ready(id);
+                }
                 continue;
             }
             pipe.stalled_for = Duration::ZERO;
@@ -77,14 +85,18 @@ impl Mux {
     }
 }
 
+/// What waits only for its turn, or for room on the link, is left to the connection's own check.
 fn awaits_peer(Pipe { outlet, inlet, .. }: &Pipe, window: usize) -> bool {
+    let blocked = match &outlet.sending {
+        Some(sending) => sending.awaits_leave,
+        None => outlet.uncredited >= window,
+    };
     if let Some(feed) = &outlet.feed {
         // Any other subscriber holds nobody up.
-        return feed.queue.lag == Lag::Wait && feed.lagging;
+        return blocked && feed.queue.lag == Lag::Wait && feed.lagging;
     }
     let needs_credit = outlet.queue.front().is_some_and(|next| next.item_len().is_some());
-    (needs_credit && outlet.uncredited >= window)
-        || outlet.sending.as_ref().is_some_and(|sending| sending.awaits_leave)
+    (blocked && (needs_credit || outlet.sending.is_some()))
         || (inlet.claim.is_some() && inlet.receiving.as_ref().is_some_and(|it| it.bytes.is_some()))
 }
 
