@@ -7,6 +7,7 @@ use super::{Completion, CompletionQueue, PostError, QpHandle, RecvRequest, Resul
 use super::{SendRequest, SrqHandle};
 use crate::soft::Engine;
 use crate::soft::shm::ShmLinks;
+use crate::soft::tcp::TcpLinks;
 
 /// The CQ of any device. Each call costs one well-predicted branch.
 pub struct Cq(pub(crate) AnyCq);
@@ -14,6 +15,7 @@ pub struct Cq(pub(crate) AnyCq);
 pub(crate) enum AnyCq {
     Verbs(crate::verbs::VerbsCq),
     Shm(Box<Engine<ShmLinks>>),
+    Tcp(Box<Engine<TcpLinks>>),
     #[cfg(feature = "sim")]
     Sim(crate::soft::sim::SimCq),
 }
@@ -23,6 +25,7 @@ macro_rules! dispatch {
         match $any {
             AnyCq::Verbs($cq) => $call,
             AnyCq::Shm($cq) => $call,
+            AnyCq::Tcp($cq) => $call,
             #[cfg(feature = "sim")]
             AnyCq::Sim($cq) => $call,
         }
@@ -60,6 +63,10 @@ impl CompletionQueue for Cq {
     #[inline]
     fn expedite(&mut self) {
         dispatch!(&mut self.0, cq => cq.expedite());
+    }
+
+    fn posts_are_costly(&self) -> bool {
+        dispatch!(&self.0, cq => cq.posts_are_costly())
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@
 
 mod address;
 mod attributes;
+mod contact;
 mod cq;
 mod error;
 mod event;
@@ -13,7 +14,7 @@ mod work;
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ use std::time::Duration;
 pub use address::{Address, Gid, Lid, LinkLayer, LocalPort, Mtu, Path};
 pub use address::{Psn, QKey, QpNumber, SrqNumber};
 pub use attributes::{AckTimeout, QpAttributes, QpState, QpType, Retries, RnrTimer};
+pub use contact::{Contact, Invitation, Opening};
+pub(crate) use contact::{Entrance, Secret};
 pub(crate) use cq::AnyCq;
 pub use cq::Cq;
 pub use error::{DeviceError, PostError, Result};
@@ -61,6 +64,12 @@ pub trait Device: Debug + Send + Sync {
 
     /// Fails, saying why, if `remote` is certainly out of reach. Never waits for the peer.
     fn check_reach(&self, local: &LocalPort, remote: &Address) -> Result<()>;
+
+    /// Begins dealings with the host at `peer`, which the local address `near` is known to reach.
+    /// `None` if the device finds its peers from their addresses alone.
+    fn meet(&self, _near: SocketAddr, _peer: SocketAddr) -> Result<Option<Box<dyn Contact>>> {
+        Ok(None)
+    }
 
     /// Makes a CQ, and the factory for everything that completes on it.
     fn create_cq(&self, spec: &CqSpec) -> Result<(Cq, Arc<dyn Factory>)>;
@@ -237,6 +246,11 @@ pub trait CompletionQueue: Send {
     /// Fills the front of `out` and returns how many. Fewer than `out.len()` means that the CQ
     /// was emptied.
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize>;
+
+    /// Whether each post is a system call, so that long lists pay better than prompt ones.
+    fn posts_are_costly(&self) -> bool {
+        false
+    }
 
     /// A hint that a send is likely within tens of nanoseconds.
     fn expect_send(&self) {}

@@ -1,7 +1,7 @@
 //! The software device's control plane: the device, and the factory of each CQ.
 
 use std::any::Any;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -14,7 +14,7 @@ use super::link::{Endpoint, Fabric, Links, Slot, destination};
 use super::objects::{SoftAh, SoftMemory, SoftQp, SoftSrq, XrcRecvQp};
 use super::shared::{Command, DeviceState, NewQp, Numbers, QpStatus};
 use crate::Mailbox;
-use crate::device::{Address, AddressHandle, AsyncEvent, Cq, CqSpec, Device, DeviceError};
+use crate::device::{Address, AddressHandle, AsyncEvent, Contact, Cq, CqSpec, Device, DeviceError};
 use crate::device::{DeviceInfo, EventContext, Factory, LocalPort, Memory, Mtu, Path, Purpose};
 use crate::device::{QpSpec, QpType, QueuePair, Receives, Result, SharedReceiveQueue, SrqSpec};
 use crate::mapping::Mapping;
@@ -83,6 +83,10 @@ impl<F: Fabric> Device for SoftDevice<F> {
 
     fn check_reach(&self, _local: &LocalPort, remote: &Address) -> Result<()> {
         self.context.fabric.check_reach(remote)
+    }
+
+    fn meet(&self, near: SocketAddr, peer: SocketAddr) -> Result<Option<Box<dyn Contact>>> {
+        Arc::clone(&self.context.fabric).meet(near, peer)
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<(Cq, Arc<dyn Factory>)> {

@@ -1,6 +1,7 @@
 //! What the software device needs from whatever carries its packets.
 
 use std::fmt::Debug;
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use super::adapter::{Claim, Habits, Resource};
 use super::device::MTU;
 use super::multicast::{Member, Subscriber};
 use crate::device::{Address, Completion, Cq, DeviceInfo, GRH_LEN, Gid, Lid, Mtu, Path, QpNumber};
-use crate::device::{Result, RnrTimer, Span, SrqNumber};
+use crate::device::{Contact, Result, RnrTimer, Span, SrqNumber};
 use crate::mapping::Mapping;
 
 /// The longest inline send.
@@ -229,6 +230,9 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// XRC payload during the send, because the engine may complete it without a verdict.
     const WAITS_FOR_POLLS: bool = false;
 
+    /// Whether each poll and each announcement is a system call, beside which chores cost nothing.
+    const MAKES_SYSTEM_CALLS: bool = false;
+
     #[inline]
     fn mtu(&self) -> Mtu {
         MTU
@@ -270,6 +274,9 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// Housekeeping, which goes with each [`settle`](Self::settle) of a poll.
     fn tend(&mut self) {}
 
+    /// Hears whether the engine has any QP, whenever that may have changed.
+    fn note_qps(&mut self, _any: bool) {}
+
     /// Offers `responder` up to about `limit` arrived packets, fairly among peers.
     fn receive(&mut self, limit: usize, responder: &mut impl Responder);
 
@@ -295,6 +302,15 @@ pub(crate) trait Fabric: Debug + Send + Sync + 'static {
     fn address(&self) -> Address;
 
     fn check_reach(&self, remote: &Address) -> Result<()>;
+
+    /// See [`Device::meet`](crate::device::Device::meet).
+    fn meet(
+        self: Arc<Self>,
+        _near: SocketAddr,
+        _peer: SocketAddr,
+    ) -> Result<Option<Box<dyn Contact>>> {
+        Ok(None)
+    }
 
     /// Opens an engine's links. If peers can read sends in place, also returns the
     /// `send_memory` bytes that they can read them from.

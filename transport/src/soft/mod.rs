@@ -13,5 +13,6 @@ mod shared;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
+pub mod tcp;
 
 pub(crate) use engine::Engine;

@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod suite;
+mod loopback;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use verbline_transport::device::Device;
 use verbline_transport::soft::sim::{self, Addressing, Network, Profile};
 use verbline_transport::{soft, verbs};
 
+use loopback::Loopback;
 use suite::rig::{Fabric, RealTime};
 
 struct Simulated(Network, Profile);
@@ -45,6 +47,13 @@ back_end!(
     [],
     [states, rc, failure, rnr, srq, ud, multicast, wakeup, xrc]
 );
+back_end!(
+    tcp_ipv4,
+    crate::Loopback::new(std::net::Ipv4Addr::LOCALHOST),
+    [],
+    [states, rc, failure, rnr, srq, ud, wakeup, xrc]
+);
+back_end!(tcp_ipv6, crate::Loopback::new(std::net::Ipv6Addr::LOCALHOST), [], [rc, ud]);
 back_end!(
     sim_ipv4,
     crate::sim_fabric(crate::Addressing::RoceIpv4),

@@ -108,7 +108,7 @@ impl<L: Links> Engine<L> {
         if L::WAITS_FOR_POLLS && self.lanes.is_time_to_look(promptly) {
             self.free_blocked_lanes();
         }
-        let can_wait = L::WAITS_FOR_POLLS && self.stalled.is_empty();
+        let can_wait = L::WAITS_FOR_POLLS && !L::MAKES_SYSTEM_CALLS && self.stalled.is_empty();
         self.polls_until_chores = if can_wait { POLLS_PER_CHORES } else { 1 };
     }
 
@@ -147,6 +147,7 @@ impl<L: Links> Engine<L> {
                 Command::SetGroup(ticket, group) => self.queues.groups.set(ticket, group),
             }
         }
+        self.links.note_qps(!self.queues.qps.is_empty());
     }
 
     fn modify(&mut self, slot: Slot, attributes: &QpAttributes) {
@@ -229,6 +230,10 @@ impl<L: Links> CompletionQueue for Engine<L> {
     #[inline]
     fn expedite(&mut self) {
         (self.settle_promptly, self.polls_until_chores) = (true, 1);
+    }
+
+    fn posts_are_costly(&self) -> bool {
+        L::MAKES_SYSTEM_CALLS
     }
 
     #[inline(always)]

@@ -33,6 +33,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(Option::is_none)
+    }
+
     #[cfg(feature = "sim")]
     pub fn slots_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<Slot> {
         let entries = (0..=u16::MAX).map(Slot).zip(&self.0);

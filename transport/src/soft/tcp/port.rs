@@ -1,0 +1,166 @@
+//! A TCP device's port: lets invited streams through to their engines, and watches the sockets of
+//! engines that have no use for them at present.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+use super::Options;
+use super::contact::{DatagramSockets, TcpContact};
+use super::directory::Directory;
+use super::door::{self, Door};
+use super::links::TcpLinks;
+use super::station::{READY_BATCH, Station, for_each_key};
+use super::wire::Hello;
+use crate::Signal;
+use crate::device::{Address, Contact, DeviceError, DeviceInfo, Gid, Lid, LinkLayer, Result};
+use crate::mapping::Mapping;
+use crate::soft::adapter::Claim;
+use crate::soft::link::{Endpoint, Fabric, Peer};
+use crate::soft::multicast::{Member, Subscriber};
+
+/// Streams that an engine has yet to take. Beyond this new ones are refused.
+const MAX_ACCEPTED: usize = 4096;
+/// The epoll keys below this are endpoints whose sockets the port watches.
+const SIGNAL: u64 = 256;
+
+#[derive(Debug)]
+pub(super) struct Port {
+    pub options: Options,
+    pub directory: Arc<Mutex<Directory>>,
+    pub door: Mutex<Door>,
+    pub datagram_sockets: Mutex<DatagramSockets>,
+    gid: Gid,
+    signal: Signal,
+    epoll: Arc<OwnedFd>,
+    stations: Mutex<BTreeMap<Endpoint, Weak<Station>>>,
+}
+
+pub(super) fn random_gid() -> io::Result<Gid> {
+    const UNIQUE_LOCAL_PREFIX: u8 = 0xfd;
+    let mut gid = Gid([UNIQUE_LOCAL_PREFIX; 16]);
+    crate::fill_random(&mut gid.0[1..]).map(|()| gid)
+}
+
+pub(super) fn address_of(gid: Gid) -> Address {
+    Address { link_layer: LinkLayer::Ethernet, lid: Lid(0), gid, requires_grh: false }
+}
+
+impl Port {
+    pub fn open(options: Options) -> io::Result<Self> {
+        let (signal, epoll) = (Signal::new()?, Arc::new(epoll::create(CreateFlags::CLOEXEC)?));
+        epoll::add(&epoll, &signal, EventData::new_u64(SIGNAL), EventFlags::IN)?;
+        let (door, gid) = (Mutex::new(Door::new(Arc::clone(&epoll))?), random_gid()?);
+        let (directory, datagram_sockets, stations) = Default::default();
+        Ok(Self { options, directory, door, datagram_sockets, gid, signal, epoll, stations })
+    }
+
+    /// Has these engines look at the directory again.
+    pub fn announce_change(&self, endpoints: impl IntoIterator<Item = Endpoint>) {
+        for station in endpoints.into_iter().filter_map(|endpoint| self.station(endpoint)) {
+            station.directory_changed.set();
+            station.signal.raise();
+        }
+    }
+
+    fn station(&self, endpoint: Endpoint) -> Option<Arc<Station>> {
+        self.stations.lock().get(&endpoint)?.upgrade()
+    }
+
+    fn admit(&self, socket: TcpStream, hello: Hello) {
+        let guest = self.directory.lock().guest(&hello.secret);
+        let Some(gid) = guest.filter(|_| hello.magic == Hello::MAGIC) else {
+            return tracing::debug!(from = ?socket.peer_addr(), "refused an uninvited stream");
+        };
+        if let Some(station) = self.station(Endpoint(hello.to_endpoint))
+            && station.accepted.waiting() < MAX_ACCEPTED
+            && socket.set_nodelay(true).is_ok()
+        {
+            station.accepted.push((Peer { gid, endpoint: Endpoint(hello.from_endpoint) }, socket));
+            station.signal.raise();
+        }
+    }
+}
+
+impl Fabric for Port {
+    type Links = TcpLinks;
+
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    fn address(&self) -> Address {
+        address_of(self.gid)
+    }
+
+    /// Whoever has a session with us is a host that we can reach.
+    fn check_reach(&self, _remote: &Address) -> Result<()> {
+        Ok(())
+    }
+
+    fn meet(
+        self: Arc<Self>,
+        near: SocketAddr,
+        peer: SocketAddr,
+    ) -> Result<Option<Box<dyn Contact>>> {
+        match TcpContact::new(self, near, peer) {
+            Ok(contact) => Ok(Some(Box::new(contact))),
+            Err(error) => Err(DeviceError::os(format!("find the route to {}", peer.ip()), error)),
+        }
+    }
+
+    fn open_endpoint(
+        &self,
+        endpoint: Endpoint,
+        _send_memory: usize,
+    ) -> Result<(TcpLinks, Option<Arc<Mapping>>)> {
+        let station = Station::open(endpoint, Arc::clone(&self.directory), Arc::clone(&self.epoll));
+        let station = Arc::new(station.map_err(|e| DeviceError::os("create a CQ on TCP", e))?);
+        self.stations.lock().insert(endpoint, Arc::downgrade(&station));
+        Ok((TcpLinks::new(station), None))
+    }
+
+    fn wake_endpoint(&self, endpoint: Endpoint) {
+        if let Some(station) = self.station(endpoint) {
+            station.signal.raise();
+        }
+    }
+
+    fn wake_device(&self) {
+        self.signal.raise();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    /// One batch only, so that strangers who never stop knocking cannot hold the caller.
+    fn serve(&self) {
+        let served = for_each_key(&self.epoll, |key| match key {
+            door::FIRST_KEY.. => {
+                let mut admit = |socket, hello| self.admit(socket, hello);
+                self.door.lock().serve(key, Instant::now(), &mut admit);
+            }
+            SIGNAL => self.signal.clear(),
+            _ => self.station(Endpoint(key as u8)).iter().for_each(|each| each.stirred.set()),
+        });
+        if served == READY_BATCH {
+            self.signal.raise();
+        }
+    }
+
+    fn join(self: Arc<Self>, group: Gid, _: Member, _: Subscriber) -> Result<Claim> {
+        let cause = "the TCP transport has no multicast; use RDMA or shared memory";
+        Err(DeviceError::unsupported(format!("join {}", group.to_ip()), cause))
+    }
+
+    fn describe(&self, most: DeviceInfo) -> DeviceInfo {
+        DeviceInfo { multicast: false, ..most }
+    }
+}
