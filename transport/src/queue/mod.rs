@@ -152,6 +152,7 @@ impl Queue {
         let supplier = Supplier { factory, budget: Arc::clone(budget), plan, _cq_ring: cq_ring };
         let mut send_pool = Pool::new(Purpose::Send, BUFFER_LEN);
         let free_buffers = send_pool.grow(plan.send_buffers, &supplier)?.rev().collect();
+        let list = List::new(cq.posts_are_costly());
         Ok(Self {
             cq,
             batch: [Completion::default(); POLL_BATCH],
@@ -161,7 +162,7 @@ impl Queue {
             swept: Sweep::default(),
             senders: ContextTable::default(),
             qp_count: 0,
-            list: List::new(),
+            list,
             free_slots: plan.send_budget as usize,
             free_buffers,
             send_pool,

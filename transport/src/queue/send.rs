@@ -17,6 +17,7 @@ use crate::device::{SrqNumber, Status, Target, WrId};
 /// A list is posted once it has this many requests,
 pub(super) const MAX_LIST_LEN: usize = 16;
 /// or this many bytes, so that the device can start on bulk data while more is being copied.
+/// That does not pay where each post is a system call.
 const MAX_LIST_BYTES: usize = 16 << 10;
 
 /// Just short of where sequence numbers wrap, so that every busy QP tries that out early.
@@ -119,15 +120,17 @@ pub(super) struct List {
     qp: Option<Key>,
     requests: Vec<SendRequest>,
     bytes: usize,
+    max_bytes: usize,
     /// Buffers that are free again once the post returns.
     inlined: Vec<BufferIndex>,
 }
 
 impl List {
-    pub fn new() -> Self {
+    pub fn new(posts_are_costly: bool) -> Self {
         let (requests, inlined) =
             (Vec::with_capacity(MAX_LIST_LEN), Vec::with_capacity(MAX_LIST_LEN));
-        Self { requests, inlined, ..Self::default() }
+        let max_bytes = if posts_are_costly { usize::MAX } else { MAX_LIST_BYTES };
+        Self { requests, inlined, max_bytes, ..Self::default() }
     }
 }
 
@@ -232,7 +235,7 @@ impl Queue {
             signalled: false,
             inline,
         });
-        if self.list.requests.len() == MAX_LIST_LEN || self.list.bytes >= MAX_LIST_BYTES {
+        if self.list.requests.len() == MAX_LIST_LEN || self.list.bytes >= self.list.max_bytes {
             self.post_sends();
         }
     }
