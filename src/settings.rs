@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use verbline_transport::soft::tcp;
 use verbline_transport::{queue, verbs};
 
 use crate::{Error, ErrorKind, SharedKey};
@@ -15,11 +16,13 @@ pub enum Transport {
     Shm,
     /// InfiniBand or RoCE, through libibverbs.
     Rdma,
+    /// Any IP network: RC and XRC over TCP, and UD over UDP.
+    Tcp,
 }
 
 impl Transport {
     /// Best first.
-    pub(crate) const ALL: [Self; 2] = [Self::Shm, Self::Rdma];
+    pub(crate) const ALL: [Self; 3] = [Self::Shm, Self::Rdma, Self::Tcp];
 }
 
 impl fmt::Display for Transport {
@@ -27,6 +30,7 @@ impl fmt::Display for Transport {
         f.pad(match self {
             Self::Shm => "shm",
             Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
         })
     }
 }
@@ -121,6 +125,7 @@ impl ConnectOptions {
 pub(crate) struct Settings {
     pub transport: Option<Transport>,
     pub verbs: verbs::Options,
+    pub tcp: tcp::Options,
     pub poll_mode: PollMode,
     pub key: Option<SharedKey>,
     pub no_auth: bool,
@@ -139,6 +144,7 @@ impl Default for Settings {
         Self {
             transport: None,
             verbs: verbs::Options::default(),
+            tcp: tcp::Options::default(),
             poll_mode: PollMode::default(),
             key: None,
             no_auth: false,
@@ -182,8 +188,12 @@ impl Settings {
             }
             *wait = Self::LONGEST_WAIT.min(*wait);
         }
-        if self.transport == Some(Transport::Shm) && self.names_rdma_hardware() {
-            return invalid("an RDMA device, port or GID index is named, but the transport is shm; leave out one or the other".into());
+        if let Some(only) = self.transport.filter(|&only| only != Transport::Rdma)
+            && self.names_rdma_hardware()
+        {
+            return invalid(format!(
+                "an RDMA device, port or GID index is named, but the transport is {only}; leave out one or the other"
+            ));
         }
         Ok(self)
     }

@@ -83,6 +83,13 @@ fn xrc_on_shm_allocates_nothing_once_warm() {
 }
 
 #[test]
+fn tcp_allocates_nothing_once_warm() {
+    for qp in [QpKind::Rc, QpKind::Ud, QpKind::Xrc] {
+        allocates_nothing_once_warm(Transport::Tcp, qp, 20);
+    }
+}
+
+#[test]
 #[ignore = "needs an RDMA device"]
 fn rc_on_rdma_allocates_nothing_once_warm() {
     allocates_nothing_once_warm(Transport::Rdma, QpKind::Rc, 2);

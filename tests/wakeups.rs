@@ -127,6 +127,16 @@ fn a_program_that_sleeps_on_the_descriptor_misses_no_wake_up() {
 }
 
 #[test]
+fn sleepers_on_tcp_miss_no_wake_up() {
+    let built_in = [PollMode::Event, PollMode::Adaptive].map(Reactor::BuiltIn);
+    for reactor in built_in.into_iter().chain([Reactor::Descriptor]) {
+        for qp in [QpKind::Rc, QpKind::Ud, QpKind::Xrc] {
+            ping_pong(reactor, Transport::Tcp, qp, 2000);
+        }
+    }
+}
+
+#[test]
 #[ignore = "needs an RDMA device"]
 fn sleepers_on_rdma_miss_no_wake_up() {
     for reactor in [Reactor::BuiltIn(PollMode::Event), Reactor::Descriptor] {
@@ -137,10 +147,11 @@ fn sleepers_on_rdma_miss_no_wake_up() {
 #[test]
 fn returning_credits_and_completions_wake_a_blocked_sender() {
     let (reactor, message) = (Reactor::BuiltIn(PollMode::Event), vec![1; 300_000]);
-    for qp in [QpKind::Rc, QpKind::Ud, QpKind::Xrc] {
+    let kinds = [QpKind::Rc, QpKind::Ud, QpKind::Xrc].into_iter();
+    for (transport, qp) in kinds.flat_map(|qp| [(Transport::Shm, qp), (Transport::Tcp, qp)]) {
         let mut received = 0;
         with_server(
-            (reactor, Transport::Shm, qp),
+            (reactor, transport, qp),
             |_, _, _| received += 1,
             |worker, connection| {
                 for _ in 0..300 {
@@ -159,7 +170,17 @@ fn returning_credits_and_completions_wake_a_blocked_sender() {
 
 #[test]
 fn a_worker_with_an_idle_connection_and_default_timers_stays_asleep() {
-    let [mut near, mut far] = [(); 2].map(|()| Worker::builder().build().unwrap());
+    stays_asleep(Transport::Shm);
+}
+
+#[test]
+fn a_worker_with_an_idle_tcp_connection_stays_asleep() {
+    stays_asleep(Transport::Tcp);
+}
+
+fn stays_asleep(transport: Transport) {
+    let builder = Worker::builder().transport(transport);
+    let [mut near, mut far] = [builder.clone(), builder].map(|each| each.build().unwrap());
     let connection = near.connect(far.listen("127.0.0.1:0").unwrap()).unwrap();
     near.send(connection, &vec![0; 1 << 20]).unwrap();
     let deadline = Instant::now() + MISSED;

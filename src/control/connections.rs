@@ -44,6 +44,7 @@ pub(super) struct Connection {
     pub listener: Option<ListenerKey>,
     pub port: PortIndex,
     pub skipped: Vec<(Transport, String)>,
+    pub has_fallback: bool,
     pub lease: Option<Lease>,
     /// Whether each side has seen the other's close.
     saw_close: bool,
@@ -121,6 +122,7 @@ impl Control {
             listener: None,
             port: PortIndex(0),
             skipped: Vec::new(),
+            has_fallback: false,
             lease: None,
             saw_close: false,
             peer_saw_close: false,
@@ -155,7 +157,11 @@ impl Control {
         match outcome {
             Ok(()) => self.runnable.extend(waiting),
             Err(error) => {
-                waiting.into_iter().for_each(|serial| self.fail_connection(serial, &error));
+                for serial in waiting {
+                    if !self.try_fall_back(serial, &error) {
+                        self.fail_connection(serial, &error);
+                    }
+                }
                 self.on_qp_failed(qp);
             }
         }
@@ -188,7 +194,11 @@ impl Control {
     }
 
     pub(super) fn fail_connection(&mut self, serial: Serial, error: &Error) {
-        self.say_farewell(serial, Farewell::new(error, 0));
+        let path_failed = error.kind() == ErrorKind::Transport;
+        if path_failed && self.try_fall_back(serial, error) {
+            return;
+        }
+        self.say_farewell(serial, Farewell { path_failed, ..Farewell::new(error, 0) });
         self.end_connection(
             serial,
             Mail::Disconnected { serial, error: error.clone(), delivered: None },
@@ -202,8 +212,12 @@ impl Control {
         farewell: Farewell,
     ) {
         let Some(serial) = self.serial_of(session, number) else { return };
+        let Farewell { reason, delivered, path_failed } = farewell;
+        let why = || Error::new(ErrorKind::Transport, format!("on the peer, {reason}"));
+        if path_failed && self.try_fall_back(serial, &why()) {
+            return;
+        }
         let Some(connection) = self.connections.get(&serial) else { return };
-        let Farewell { reason, delivered } = farewell;
         let error = match (&connection.role, connection.stage) {
             (Role::Connecting { address, .. }, Stage::AwaitingAccept) => {
                 // Another process may have the address by now.
@@ -250,7 +264,7 @@ impl Control {
         Some((connection.session, number))
     }
 
-    fn say_farewell(&mut self, serial: Serial, farewell: Farewell) {
+    pub(super) fn say_farewell(&mut self, serial: Serial, farewell: Farewell) {
         if let Some((session, number)) = self.forget_number(serial) {
             self.tell(session, &Message::Disconnect { number, farewell });
         }

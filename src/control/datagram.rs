@@ -45,6 +45,10 @@ impl Control {
 
     fn check_datagrams_allowed(&self, transport: Transport) -> Result<(), Error> {
         let refusal = match (transport, &self.settings.key, self.settings.no_auth) {
+            (Transport::Tcp, ..) => {
+                let why = "TCP has no raw datagrams or multicast; use a UD connection, RDMA or shm";
+                return Err(Error::new(ErrorKind::Unavailable, why));
+            }
             // Only this user's processes can reach shared memory.
             (Transport::Shm, ..) | (_, None, true) => return Ok(()),
             (_, None, false) => "anyone on the fabric could send them; opt out with no-auth",

@@ -92,6 +92,8 @@ pub(crate) enum Request {
     SawClose { serial: Serial },
     /// The connection has failed: tell the peer.
     Disconnect { serial: Serial, farewell: Farewell },
+    /// The worker has taken a connection off its transport, and renamed it for another try.
+    FallBack { old: Serial, new: Serial, why: Error },
     /// The worker has forgotten the connection.
     Detached { serial: Serial },
     /// A shared QP has failed, and must not be given to new connections.
@@ -116,6 +118,11 @@ pub(crate) enum Mail {
         serial: Serial,
         error: Error,
         delivered: Option<u64>,
+    },
+    /// The peer found the connection's transport not to work. `Disconnected` follows.
+    PathFailed {
+        serial: Serial,
+        error: Error,
     },
     /// Drain this shared QP: it has no users left, or no peer.
     Retire {
@@ -144,6 +151,8 @@ pub(crate) struct Attachment {
     pub serial: Serial,
     /// Whether the worker asked for it.
     pub dialled: bool,
+    /// Whether another transport is to be tried if this one brings no packet.
+    pub has_fallback: bool,
     pub port: PortIndex,
     pub srq: Arc<Srq>,
     pub qp_serial: Serial,

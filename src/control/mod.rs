@@ -5,7 +5,9 @@
 //! thread of its own or inline by a simulation.
 
 mod connections;
+mod contacts;
 pub(crate) mod datagram;
+mod fallback;
 mod listeners;
 pub(crate) mod mail;
 pub(crate) mod network;
@@ -206,6 +208,7 @@ impl Control {
                 Request::Attached { serial, token } => self.on_attached(serial, token),
                 Request::SawClose { serial } => self.saw_close(serial),
                 Request::Disconnect { serial, farewell } => self.disconnect(serial, farewell),
+                Request::FallBack { old, new, why } => self.fall_back(old, new, &why),
                 Request::Detached { serial } => self.remove_connection(serial),
                 Request::QpFailed { qp } => self.on_qp_failed(qp),
                 Request::Resolve(lookup) => self.lookups.push_back(lookup),

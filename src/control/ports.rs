@@ -26,6 +26,7 @@ pub(crate) fn open_device(
     let opened = match transport {
         Transport::Shm => soft::shm::open(),
         Transport::Rdma => verbs::open(&settings.verbs),
+        Transport::Tcp => soft::tcp::open(settings.tcp),
     };
     opened.map_err(|error| match error.is_exhausted() {
         true => Error::device(error),
@@ -46,6 +47,8 @@ pub(crate) struct Ports {
 pub(super) struct Choice {
     pub port: PortIndex,
     pub skipped: Vec<(Transport, String)>,
+    /// What to try if the path turns out not to work.
+    pub fallback: Option<PortIndex>,
 }
 
 impl Ports {
@@ -84,7 +87,14 @@ impl Ports {
         for transport in Transport::ALL {
             if let Some(port) = self.find(transport.into()) {
                 match self.check(port, offers, near, qp) {
-                    Ok(()) => return Ok(Choice { port, skipped }),
+                    Ok(()) => {
+                        // Of the transports, only RDMA cannot be checked without sending.
+                        let fallback = self.find(Transport::Tcp.into()).filter(|&tcp| {
+                            transport == Transport::Rdma
+                                && self.check(tcp, offers, near, qp).is_ok()
+                        });
+                        return Ok(Choice { port, skipped, fallback });
+                    }
                     Err(why) => skipped.push((transport, why)),
                 }
             }

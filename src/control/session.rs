@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use verbline_transport::device::QueuePair;
+use verbline_transport::device::{Contact, QueuePair};
 
 use super::mail::{PortIndex, Serial};
 use super::network::{Ends, Network, SocketId};
@@ -41,6 +41,7 @@ pub(super) struct Session {
     pub connections: BTreeMap<ConnectionNumber, Serial>,
     pub xrc_receivers: BTreeMap<XrcPair, (PortIndex, Arc<dyn QueuePair>)>,
     pub choices: BTreeMap<QpKind, Choice>,
+    pub contacts: BTreeMap<PortIndex, Option<Box<dyn Contact>>>,
 }
 
 impl Session {
@@ -54,6 +55,7 @@ impl Session {
             connections: BTreeMap::new(),
             xrc_receivers: BTreeMap::new(),
             choices: BTreeMap::new(),
+            contacts: BTreeMap::new(),
         }
     }
 

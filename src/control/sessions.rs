@@ -120,6 +120,9 @@ impl Control {
             }
             Message::XrcOpened { pair, receiver } => self.on_xrc_opened(id, pair, receiver),
             Message::CloseXrc { pair } => self.on_close_xrc(id, pair),
+            Message::Invite { transport, invitation } => {
+                self.on_invite(id, transport, &invitation)?
+            }
         }
         Ok(())
     }

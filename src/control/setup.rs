@@ -65,24 +65,20 @@ impl Control {
         };
         session.choices.insert(connection.kind, choice.clone());
         (connection.port, connection.skipped) = (choice.port, choice.skipped);
+        connection.has_fallback = choice.fallback.is_some();
         (connection.listener, connection.stage) = (route.listener, Stage::AwaitingQp);
         Ok(())
     }
 
     /// The port for a transport that the peer has named, as it would reach that peer.
     pub(super) fn port_named(
-        &self,
+        &mut self,
         session: SocketId,
         transport: TransportCode,
     ) -> Result<(PortIndex, LocalPort), Error> {
         let port = self.ports.find(transport);
         let port = port.ok_or_else(|| Error::protocol("a transport that was not offered"))?;
         Ok((port, self.port_towards(session, port)?))
-    }
-
-    fn port_towards(&self, session: SocketId, port: PortIndex) -> Result<LocalPort, Error> {
-        let ends = self.sessions.get(&session).and_then(|session| session.ends);
-        self.ports.local_port(port, ends.ok_or_else(session_ended)?.local.ip())
     }
 
     fn has_qp(&mut self, connection: &mut Connection) -> Result<bool, Error> {
@@ -106,8 +102,10 @@ impl Control {
         };
         let listener = connection.listener.ok_or_else(session_ended)?;
         let end = self.own_end(connection, token)?;
+        self.invite(connection)?;
         let session = self.sessions.get_mut(&connection.session).ok_or_else(session_ended)?;
-        let number = ConnectionNumber(2 * serial.0 + session.channel.side() as u64);
+        // Not from its own serial, since a second try must not get the answers to the first.
+        let number = ConnectionNumber(2 * self.serials.next().0 + session.channel.side() as u64);
         session.connections.insert(number, serial);
         (connection.number, connection.stage) = (Some(number), Stage::AwaitingAccept);
         let worker = worker.map(|index| WorkerIndex(index.try_into().unwrap_or(u16::MAX)));
@@ -184,6 +182,7 @@ impl Control {
         let attachment = Attachment {
             serial,
             dialled: matches!(connection.role, Role::Connecting { .. }),
+            has_fallback: connection.has_fallback,
             port,
             srq: lease.srq.clone(),
             qp_serial: lease.qp_serial,
@@ -203,6 +202,7 @@ impl Control {
         self.with_connection(serial, |control, connection| {
             if let (Stage::Attaching, Some(number)) = (connection.stage, connection.number) {
                 let end = control.own_end(connection, token)?;
+                control.invite(connection)?;
                 control.tell(connection.session, &Message::Accept { number, end });
                 connection.stage = Stage::Attached;
             }
@@ -223,6 +223,6 @@ impl Control {
     }
 }
 
-fn session_ended() -> Error {
+pub(super) fn session_ended() -> Error {
     Error::new(ErrorKind::PeerLost, "the session with the peer ended during the set-up; try again")
 }

@@ -4,7 +4,7 @@
 //! and variants, which it sends only to peers whose greeting has the matching feature bit.
 
 use serde::{Deserialize, Serialize};
-use verbline_transport::device::{Address, Mtu, QpNumber, SrqNumber};
+use verbline_transport::device::{Address, Invitation, Mtu, QpNumber, SrqNumber};
 use verbline_transport::queue::QpEnd;
 
 use super::packet::Token;
@@ -52,6 +52,7 @@ impl From<Transport> for TransportCode {
         match transport {
             Transport::Shm => Self(1),
             Transport::Rdma => Self(2),
+            Transport::Tcp => Self(3),
         }
     }
 }
@@ -146,6 +147,11 @@ pub(crate) enum Message {
     CloseXrc {
         pair: XrcPair,
     },
+    /// Lets the receiver reach the sender's device, for the request or answer that follows.
+    Invite {
+        transport: TransportCode,
+        invitation: Invitation,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -181,11 +187,13 @@ pub(crate) struct Farewell {
     pub reason: Text,
     /// How many of the receiver's messages the sender's program was given, at least.
     pub delivered: u64,
+    /// The sender's device or its path failed, so another transport may do better.
+    pub path_failed: bool,
 }
 
 impl Farewell {
     pub fn new(reason: impl ToString, delivered: u64) -> Self {
-        Self { reason: Text::new(reason), delivered }
+        Self { reason: Text::new(reason), delivered, path_failed: false }
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) struct HeldQp {
     id: QpId,
     handle: Arc<Qp>,
     /// The one connection on an RC QP.
-    owner: Option<Token>,
+    pub owner: Option<Token>,
     draining: bool,
 }
 
@@ -38,6 +38,11 @@ impl Worker {
                 Mail::Closed { serial } => self.on_peer_verdict(serial, Cause::Closed, None),
                 Mail::Disconnected { serial, error, delivered } => {
                     self.on_peer_verdict(serial, Cause::Failed(error), delivered);
+                }
+                Mail::PathFailed { serial, error } => {
+                    if let Some(&token) = self.tokens.get(&serial) {
+                        self.fall_back(token, &error);
+                    }
                 }
                 Mail::Retire { qp, handle } => {
                     self.request(Request::Dispose(Box::new(handle)));
@@ -99,6 +104,9 @@ impl Worker {
 
     fn attach(&mut self, token: Token, attachment: &Attachment) -> Result<(), Error> {
         let kind = attachment.info.qp;
+        if let Some(connection) = self.connections.get_mut(token) {
+            connection.has_fallback = attachment.has_fallback;
+        }
         self.outlets.ports[attachment.port.0].make_room(kind, &attachment.srq)?;
         let owner = (kind == QpKind::Rc).then_some(token);
         let qp = self.hold_qp(attachment.port, attachment.qp_serial, &attachment.qp, owner)?;

@@ -22,7 +22,7 @@ pub struct Builder {
 
 impl Builder {
     /// Uses this transport or fails. By default each connection takes the best one that reaches
-    /// its peer: shared memory, then RDMA.
+    /// its peer: shared memory, then RDMA, then TCP.
     pub fn transport(mut self, transport: Transport) -> Self {
         self.settings.transport = Some(transport);
         self
@@ -49,6 +49,13 @@ impl Builder {
     /// The entry in the port's GID table. By default it is chosen by address and type.
     pub fn gid_index(mut self, index: u8) -> Self {
         self.settings.verbs.gid_index = Some(index);
+        self
+    }
+
+    /// The port that the TCP transport's data arrives at, for a firewall to let through. UD uses the
+    /// UDP port of that number plus the worker's index. The default, 0, leaves it to the kernel.
+    pub fn data_port(mut self, port: u16) -> Self {
+        self.settings.tcp.port = port.try_into().ok();
         self
     }
 

@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use super::attach::DRAIN_TIMEOUT;
 use super::connection::{Awaits, Cause, Closing, Connection, Ending, Phase};
+use super::fallback::DATA_PORT_ADVICE;
 use super::{ConnectionId, Event, Handler, Worker};
 use crate::control::mail::{Request, Serial};
+use crate::wire::control::Farewell;
 use crate::wire::packet::Token;
-use crate::{Error, ErrorKind, QpKind};
+use crate::{Error, ErrorKind, QpKind, Transport};
 
 /// A peer's death or abort fails the QP a moment before the session says which it was.
 const EXPLANATION_PATIENCE: Duration = Duration::from_millis(500);
@@ -73,8 +75,13 @@ impl Worker {
     }
 
     fn end_and_tell(&mut self, token: Token, reason: &Error, cause: Cause) {
+        let path_failed = matches!(reason.kind(), ErrorKind::Transport | ErrorKind::Unreachable);
+        if path_failed && self.fall_back(token, reason) {
+            return;
+        }
         if let Some(connection) = self.connections.get(token).filter(|each| !each.is_ending()) {
-            self.request(connection.farewell(reason));
+            let farewell = Farewell { path_failed, ..Farewell::new(reason, connection.delivered) };
+            self.request(Request::Disconnect { serial: connection.serial, farewell });
             self.end(token, cause);
         }
     }
@@ -209,7 +216,12 @@ fn verdict(connection: &Connection) -> Option<Error> {
         Cause::Closed => Error::protocol("it claimed to have seen a close that was never sent"),
         Cause::Failed(error) | Cause::Unexplained { error, .. } => error.clone(),
     };
+    let on_tcp = connection.info.as_ref().is_some_and(|info| info.transport == Transport::Tcp);
     Some(match &connection.dialling {
+        Some(address) if on_tcp && error.kind() == ErrorKind::Transport => {
+            let message = format!("cannot connect to {address}: {error}; {DATA_PORT_ADVICE}");
+            Error::new(ErrorKind::Transport, message)
+        }
         Some(address) => error.prefixed(format_args!("cannot connect to {address}")),
         None => error,
     })

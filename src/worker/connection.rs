@@ -86,6 +86,8 @@ pub(super) struct Connection {
     pub info: Option<Box<ConnectionInfo>>,
     /// Where we dialled, until the connection is open.
     pub dialling: Option<String>,
+    /// Whether another transport is to be tried if no packet comes.
+    pub has_fallback: bool,
     /// Whether the program has its id.
     pub known: bool,
     pub listed: Listed,
@@ -185,6 +187,7 @@ impl Connections {
             link: None,
             info: None,
             dialling: None,
+            has_fallback: false,
             known: false,
             listed: Listed::default(),
             watch: Watch::default(),

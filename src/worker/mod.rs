@@ -10,6 +10,7 @@ mod datagram_address;
 mod datagram_routes;
 mod datagram_send;
 mod event;
+mod fallback;
 mod link;
 pub(crate) mod node;
 mod port;

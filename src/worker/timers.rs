@@ -7,9 +7,10 @@ use verbline_transport::device::Mtu;
 
 use super::Worker;
 use super::connection::{Closing, Connection, Phase};
+use super::fallback::DATA_PORT_ADVICE;
 use super::port::Port;
 use crate::settings::Settings;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Transport};
 
 /// A worker that takes longer than this between two readings of the clock reads it at every poll.
 const SLOW_POLLING: Duration = Duration::from_micros(200);
@@ -140,11 +141,17 @@ fn check(
         proving || (mid_message && !grew && !completed) || (awaits_close && !heard),
     );
 
-    if proving && watch.waited_for_peer > settings.connect_timeout {
+    // Half, so that this side moves on before the other gives up.
+    let patience = settings.connect_timeout / if connection.has_fallback { 2 } else { 1 };
+    if proving && watch.waited_for_peer > patience {
+        let advice = match connection.info.as_ref().map(|info| info.transport) {
+            Some(Transport::Tcp) => format!(" {DATA_PORT_ADVICE}"),
+            _ => ", on RoCE, the GID index, the MTU and UDP port 4791".into(),
+        };
         let message = format!(
-            "the handshake succeeded, but no packet came over {} in {:?}; check that both workers \
-             are polled and, on RoCE, the GID index, the MTU and UDP port 4791",
-            ports[link.port.0].name, settings.connect_timeout
+            "the handshake succeeded, but no packet came over {} in {patience:?}; check that both \
+             workers are polled and{advice}",
+            ports[link.port.0].name
         );
         return Err(Error::new(ErrorKind::Unreachable, message));
     }

@@ -26,7 +26,7 @@ fn bad_usage_exits_with_2_and_names_the_mistake() {
         ("rate --rate 0", "--rate"),
         ("rate --cores 0,1,2", "one or two core numbers"),
         ("rate --cores 99999", "may not run on core 99999"),
-        ("rate --transport tcp", "no TCP transport"),
+        ("rate --transport udp", "auto, rdma, shm, tcp"),
         ("rate --qp uc", "rc, ud, xrc"),
         ("rate --device mlx5_0:0", "port from 1 to 255"),
         ("rate --gid-index 256", "--gid-index"),

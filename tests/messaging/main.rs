@@ -68,6 +68,9 @@ macro_rules! suite {
 suite!(shm_rc = Shm, Rc);
 suite!(shm_ud = Shm, Ud);
 suite!(shm_xrc = Shm, Xrc);
+suite!(tcp_rc = Tcp, Rc);
+suite!(tcp_ud = Tcp, Ud);
+suite!(tcp_xrc = Tcp, Xrc);
 suite!(sim_rc = Rdma, Rc, []);
 suite!(sim_ud = Rdma, Ud, []);
 suite!(sim_xrc = Rdma, Xrc, []);

@@ -73,6 +73,11 @@ fn a_killed_peer_is_reported_lost_whether_or_not_we_are_sending() {
 }
 
 #[test]
+fn a_killed_peer_is_reported_lost_on_tcp() {
+    killed_peers_are_lost(Transport::Tcp, &[QpKind::Rc, QpKind::Ud, QpKind::Xrc]);
+}
+
+#[test]
 #[ignore = "needs an RDMA device"]
 fn a_killed_peer_is_reported_lost_on_rdma() {
     killed_peers_are_lost(Transport::Rdma, &[QpKind::Rc, QpKind::Ud]);

@@ -3,6 +3,7 @@
 mod admission;
 mod liveness;
 mod refusals;
+mod tcp;
 
 use std::time::{Duration, Instant};
 

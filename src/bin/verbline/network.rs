@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use verbline::{Builder, ConnectOptions, PollMode, QpKind, SharedKey, Transport, Worker};
 
 use crate::failure::Result;
@@ -11,7 +11,7 @@ use crate::failure::Result;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Network")]
 pub struct NetworkArgs {
-    /// What carries the messages; auto tries shm, then rdma
+    /// What carries the messages; auto tries shm, then rdma, then tcp
     #[arg(long, default_value = "auto", value_parser = transport_parser())]
     transport: TransportChoice,
 
@@ -30,6 +30,10 @@ pub struct NetworkArgs {
     /// The entry of the port's GID table [default: chosen by address]
     #[arg(long, value_name = "N")]
     gid_index: Option<u8>,
+
+    /// The port for tcp's data, to let through a firewall [default: any]
+    #[arg(long, value_name = "PORT")]
+    data_port: Option<u16>,
 
     /// A file with the secret that both sides share
     #[arg(long, value_name = "FILE")]
@@ -91,6 +95,9 @@ impl NetworkArgs {
         if let Some(index) = self.gid_index {
             builder = builder.gid_index(index);
         }
+        if let Some(port) = self.data_port {
+            builder = builder.data_port(port);
+        }
         if let Some(path) = &self.key_file {
             builder = builder.key(SharedKey::from_file(path)?);
         }
@@ -107,13 +114,9 @@ impl NetworkArgs {
 }
 
 fn transport_parser() -> impl TypedValueParser<Value = TransportChoice> {
-    let offered = ["auto", "rdma", "shm"].map(PossibleValue::new);
-    let known = offered.into_iter().chain([PossibleValue::new("tcp").hide(true)]);
-    PossibleValuesParser::new(known).try_map(|name| match name.as_str() {
-        "auto" => Ok(TransportChoice(None)),
-        "rdma" => Ok(TransportChoice(Some(Transport::Rdma))),
-        "shm" => Ok(TransportChoice(Some(Transport::Shm))),
-        _ => Err("this release has no TCP transport; use auto, rdma or shm"),
+    PossibleValuesParser::new(["auto", "rdma", "shm", "tcp"]).map(|name| {
+        let named = [Transport::Rdma, Transport::Shm, Transport::Tcp];
+        TransportChoice(named.into_iter().find(|transport| transport.to_string() == name))
     })
 }
 

@@ -12,7 +12,7 @@ use super::idle;
 use super::link::Link;
 use super::measure::measure;
 use super::report::Report;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, note};
 
 pub fn run(args: &Args, placement: Placement) -> Result<()> {
     let idle_workers = args.connections.min(idle::MAX_WORKERS) as usize;
@@ -52,6 +52,9 @@ fn converse(
     idle::check(0, link)?;
     let connection = link.worker.info(link.connection());
     let connection = connection.ok_or_else(|| Failure::new("the connection closed at once"))?;
+    for (transport, why) in &connection.skipped {
+        note(format_args!("skipped {transport}: {why}"));
+    }
     let mut report = Report::new(args, connection, poll);
     idle::connect(idle_workers, args.connections, address, &args.network, link)?;
 
