@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::batch::accept_runs;
 use super::wire::DatagramHeader;
 use crate::device::Mtu;
 
@@ -63,6 +64,7 @@ pub(super) fn bind_datagrams(address: SocketAddr) -> io::Result<UdpSocket> {
     socket.set_nonblocking(true)?;
     sockopt::set_socket_recv_buffer_size(&socket, DATAGRAM_BUFFER_LEN)?;
     sockopt::set_socket_send_buffer_size(&socket, DATAGRAM_BUFFER_LEN)?;
+    accept_runs(&socket)?;
     Ok(socket)
 }
 

@@ -7,8 +7,9 @@ use rustix::net::{AddressFamily, SocketType};
 use super::*;
 use crate::device::{Mtu, RnrTimer, Span};
 use crate::soft::link::{LinkHint, MAX_MESSAGE, Outgoing, Refusal, Slot};
+use crate::soft::tcp::batch::{Arrivals, Departures};
 use crate::soft::tcp::ledger::MAX_UNANSWERED_BYTES;
-use crate::soft::tcp::socket::mtu_within;
+use crate::soft::tcp::socket::{at_port, bind_datagrams, mtu_within};
 use crate::soft::tcp::wire::HEADER_LEN;
 
 impl Host {
@@ -163,6 +164,28 @@ fn an_engine_without_qps_reads_its_sockets_only_when_the_port_says_so() {
     (0..1000).for_each(|_| host.links.receive(16, &mut host.sink));
     assert!(host.sink.payloads.is_empty());
     host.until(|host| host.sink.payloads == [b"late"]);
+}
+
+#[test]
+fn datagrams_keep_their_bounds_and_their_order_in_runs() {
+    let [from, first, second] = [(); 3].map(|()| bind_datagrams(at_port(HOST, 0)).unwrap());
+    let lens = [100, 100, 40, 100, 200, 200, 200, 1, 1, 4124, 4124, 4124, 4123, 4124, 9, 9];
+    let (mut departures, mut expected) = (Departures::default(), [Vec::new(), Vec::new()]);
+    for (len, nth) in lens.into_iter().zip(0..) {
+        let to = usize::from(nth % 6 == 5);
+        departures.push([&first, &second][to].local_addr().unwrap(), &[nth], &vec![nth; len - 1]);
+        expected[to].push(vec![nth; len]);
+    }
+    departures.send(&from);
+    for (socket, expected) in [first, second].iter().zip(expected) {
+        let (mut arrivals, mut got) = (Arrivals::default(), Vec::new());
+        Host::new().until(|_| {
+            arrivals.fill(socket);
+            got.extend(std::iter::from_fn(|| arrivals.take().map(<[u8]>::to_vec)));
+            got.len() >= expected.len()
+        });
+        assert!(got == expected);
+    }
 }
 
 #[test]
