@@ -9,13 +9,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
-use rustix::time::{timerfd_create, timerfd_settime};
 
 use super::socket;
+use super::timer::Timer;
 use super::wire::Hello;
 
 /// Beyond this the oldest makes way, so that idle strangers cannot keep a real peer out.
@@ -41,7 +39,7 @@ struct Unintroduced {
 #[derive(Debug)]
 pub(super) struct Door {
     epoll: Arc<OwnedFd>,
-    timer: OwnedFd,
+    timer: Timer,
     listeners: BTreeMap<SocketAddr, Weak<TcpListener>>,
     /// Oldest first.
     unintroduced: BTreeMap<u64, Unintroduced>,
@@ -52,9 +50,7 @@ pub(super) struct Door {
 
 impl Door {
     pub fn new(epoll: Arc<OwnedFd>) -> io::Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
+        let timer = Timer::new(&epoll, TIMER)?;
         let (listeners, unintroduced) = Default::default();
         Ok(Self { epoll, timer, listeners, unintroduced, last_key: TIMER, retry_at: None })
     }
@@ -150,14 +146,9 @@ impl Door {
         Some(waiting)
     }
 
-    /// Setting it also makes it quiet again.
     fn set_timer(&self, now: Instant) {
         let oldest = self.unintroduced.values().next().map(|waiting| waiting.deadline);
         let due = oldest.into_iter().chain(self.retry_at).min();
-        // Zero disarms it.
-        let wait = due.map(|due| due.saturating_duration_since(now).max(Duration::from_nanos(1)));
-        let it_value = Timespec::try_from(wait.unwrap_or_default()).unwrap_or_default();
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        self.timer.set(due.map(|due| due.saturating_duration_since(now)));
     }
 }

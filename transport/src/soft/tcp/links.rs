@@ -129,7 +129,7 @@ impl Links for TcpLinks {
         if self.station.has_news() {
             self.read_news();
         }
-        self.streams.uncork(false);
+        self.streams.release_receipts(false);
     }
 
     fn note_qps(&mut self, any: bool) {
@@ -157,7 +157,7 @@ impl Links for TcpLinks {
     }
 
     fn prepare_sleep(&mut self) -> Option<Duration> {
-        self.streams.uncork(true);
+        self.streams.release_receipts(true);
         let busy = self.streams.has_work() || self.datagrams.has_work() || self.station.has_news();
         busy.then_some(Duration::ZERO)
     }

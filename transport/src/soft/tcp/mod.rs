@@ -2,13 +2,15 @@
 //!
 //! One stream carries both ways between two engines, whatever their QPs, so that a reply and the
 //! verdict on its request share a system call. Each engine reads and writes its own sockets when it
-//! is polled; the thread that reads the device's events only lets new streams in.
+//! is polled; the thread that reads the device's events only lets new streams in, and steps in
+//! for an engine that is not looking.
 
 mod batch;
 mod contact;
 mod datagrams;
 mod directory;
 mod door;
+mod held;
 mod intake;
 mod ledger;
 mod links;
@@ -20,6 +22,7 @@ mod stream;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod timer;
 mod wire;
 
 use std::num::NonZeroU16;

@@ -60,17 +60,17 @@ impl Output {
 
     /// Writes what one system call takes, and returns how much that was.
     #[inline]
-    pub fn write(&mut self, socket: &TcpStream, flags: SendFlags) -> io::Result<usize> {
-        let flags = flags | SendFlags::NOSIGNAL;
+    pub fn write(&mut self, socket: &TcpStream) -> io::Result<usize> {
         if !self.loans.is_empty() {
-            return self.write_with_loans(socket, flags);
+            return self.write_with_loans(socket);
         }
-        let taken = unless_full(net::send(socket, &self.bytes[self.written..], flags))?;
+        let taken =
+            unless_full(net::send(socket, &self.bytes[self.written..], SendFlags::NOSIGNAL))?;
         self.advance(taken);
         Ok(taken)
     }
 
-    fn write_with_loans(&mut self, socket: &TcpStream, flags: SendFlags) -> io::Result<usize> {
+    fn write_with_loans(&mut self, socket: &TcpStream) -> io::Result<usize> {
         let mut pieces = [IoSlice::new(&[]); 2 * MAX_LOANS + 1];
         let mut from = self.written;
         for (pair, &(place, Span { start, len, .. })) in pieces.chunks_mut(2).zip(&self.loans) {
@@ -82,7 +82,8 @@ impl Output {
         let last = 2 * self.loans.len();
         pieces[last] = IoSlice::new(&self.bytes[from..]);
         let mut pieces = &mut pieces[..=last];
-        let outcome = net::sendmsg(socket, pieces, &mut SendAncillaryBuffer::default(), flags);
+        let outcome =
+            net::sendmsg(socket, pieces, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
         let taken = unless_full(outcome).inspect_err(|_| self.loans.clear())?;
         // The first piece stays where it is, since it may be a long backlog.
         let from_first = taken.min(pieces[0].len());

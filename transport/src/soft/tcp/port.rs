@@ -15,6 +15,7 @@ use super::Options;
 use super::contact::{DatagramSockets, TcpContact};
 use super::directory::Directory;
 use super::door::{self, Door};
+use super::held::Sweeper;
 use super::links::TcpLinks;
 use super::station::{READY_BATCH, Station, for_each_key};
 use super::wire::Hello;
@@ -29,6 +30,7 @@ use crate::soft::multicast::{Member, Subscriber};
 const MAX_ACCEPTED: usize = 4096;
 /// The epoll keys below this are endpoints whose sockets the port watches.
 const SIGNAL: u64 = 256;
+const SWEEPER: u64 = 257;
 
 #[derive(Debug)]
 pub(super) struct Port {
@@ -36,9 +38,10 @@ pub(super) struct Port {
     pub directory: Arc<Mutex<Directory>>,
     pub door: Mutex<Door>,
     pub datagram_sockets: Mutex<DatagramSockets>,
+    pub sweeper: Arc<Sweeper>,
+    pub epoll: Arc<OwnedFd>,
     gid: Gid,
     signal: Signal,
-    epoll: Arc<OwnedFd>,
     stations: Mutex<BTreeMap<Endpoint, Weak<Station>>>,
 }
 
@@ -57,8 +60,19 @@ impl Port {
         let (signal, epoll) = (Signal::new()?, Arc::new(epoll::create(CreateFlags::CLOEXEC)?));
         epoll::add(&epoll, &signal, EventData::new_u64(SIGNAL), EventFlags::IN)?;
         let (door, gid) = (Mutex::new(Door::new(Arc::clone(&epoll))?), random_gid()?);
+        let sweeper = Arc::new(Sweeper::new(&epoll, SWEEPER)?);
         let (directory, datagram_sockets, stations) = Default::default();
-        Ok(Self { options, directory, door, datagram_sockets, gid, signal, epoll, stations })
+        Ok(Self {
+            options,
+            directory,
+            door,
+            datagram_sockets,
+            sweeper,
+            epoll,
+            gid,
+            signal,
+            stations,
+        })
     }
 
     /// Has these engines look at the directory again.
@@ -120,7 +134,7 @@ impl Fabric for Port {
         endpoint: Endpoint,
         _send_memory: usize,
     ) -> Result<(TcpLinks, Option<Arc<Mapping>>)> {
-        let station = Station::open(endpoint, Arc::clone(&self.directory), Arc::clone(&self.epoll));
+        let station = Station::open(self, endpoint);
         let station = Arc::new(station.map_err(|e| DeviceError::os("create a CQ on TCP", e))?);
         self.stations.lock().insert(endpoint, Arc::downgrade(&station));
         Ok((TcpLinks::new(station), None))
@@ -148,6 +162,7 @@ impl Fabric for Port {
                 self.door.lock().serve(key, Instant::now(), &mut admit);
             }
             SIGNAL => self.signal.clear(),
+            SWEEPER => self.sweeper.sweep(),
             _ => self.station(Endpoint(key as u8)).iter().for_each(|each| each.stirred.set()),
         });
         if served == READY_BATCH {

@@ -12,6 +12,8 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::directory::Directory;
+use super::held::Sweeper;
+use super::port::Port;
 use crate::soft::link::{Endpoint, Peer};
 use crate::{Mailbox, Signal};
 
@@ -61,6 +63,7 @@ impl Flag {
 pub(super) struct Station {
     pub endpoint: Endpoint,
     pub directory: Arc<Mutex<Directory>>,
+    pub sweeper: Arc<Sweeper>,
     pub accepted: Mailbox<(Peer, TcpStream)>,
     /// A peer has left the directory, or may now send datagrams here.
     pub directory_changed: Flag,
@@ -74,24 +77,19 @@ pub(super) struct Station {
 impl Station {
     const SIGNAL: u64 = u64::MAX;
 
-    pub fn open(
-        endpoint: Endpoint,
-        directory: Arc<Mutex<Directory>>,
-        port_epoll: Arc<OwnedFd>,
-    ) -> io::Result<Self> {
+    pub fn open(port: &Port, endpoint: Endpoint) -> io::Result<Self> {
         let (signal, epoll) = (Signal::new()?, epoll::create(CreateFlags::CLOEXEC)?);
         epoll::add(&epoll, &signal, EventData::new_u64(Self::SIGNAL), EventFlags::IN)?;
-        let (accepted, stirred) = Default::default();
-        let directory_changed = Flag(AtomicBool::new(true));
         Ok(Self {
             endpoint,
-            directory,
-            accepted,
-            directory_changed,
-            stirred,
+            directory: Arc::clone(&port.directory),
+            sweeper: Arc::clone(&port.sweeper),
+            accepted: Mailbox::default(),
+            directory_changed: Flag(AtomicBool::new(true)),
+            stirred: Flag::default(),
             signal,
             epoll,
-            port_epoll,
+            port_epoll: Arc::clone(&port.epoll),
         })
     }
 

@@ -1,16 +1,14 @@
 //! One TCP connection between two engines: packets and receipts, both ways.
-//!
-//! A lone packet's receipt is written corked, so that it travels with the reply if one comes soon.
-//! If the engine is never polled again the kernel sends it anyway, within about 200 ms.
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
 use super::directory::Way;
+use super::held::{SharedSocket, Sweeper};
 use super::intake::Intake;
 use super::ledger::{Ledger, MAX_UNANSWERED_BYTES};
 use super::output::Output;
@@ -38,12 +36,12 @@ enum State {
 pub(super) struct Listed {
     pub unannounced: bool,
     pub unsettled: bool,
-    pub corked: bool,
+    pub holding: bool,
 }
 
 pub(super) struct Stream {
     pub peer: Peer,
-    pub socket: TcpStream,
+    pub shared: Arc<SharedSocket>,
     state: State,
     /// Two engines that dial each other at once have two streams, and each sends on one only.
     pub carries_sends: bool,
@@ -54,9 +52,9 @@ pub(super) struct Stream {
     /// The start of a frame whose end has not come.
     pub partial: Vec<u8>,
     peer_round: bool,
-    /// Since when the kernel has been holding receipts back, and for how many packets.
-    pub corked_since: Option<Instant>,
-    corked_packets: u32,
+    /// Since when receipts have been held back, and for how many packets.
+    pub holding_since: Option<Instant>,
+    held_packets: u32,
     pub listed: Listed,
 }
 
@@ -64,7 +62,7 @@ impl Stream {
     pub fn accepted(peer: Peer, socket: TcpStream) -> Self {
         Self {
             peer,
-            socket,
+            shared: SharedSocket::new(socket),
             state: State::Open,
             carries_sends: false,
             ledger: Ledger::default(),
@@ -72,8 +70,8 @@ impl Stream {
             awaits_room: false,
             partial: Vec::new(),
             peer_round: false,
-            corked_since: None,
-            corked_packets: 0,
+            holding_since: None,
+            held_packets: 0,
             listed: Listed::default(),
         }
     }
@@ -97,6 +95,7 @@ impl Stream {
         }
         // Also on a stream that has ended, so that the verdicts keep their order.
         self.ledger.record(packet.tag, packet.payload.len);
+        self.reclaim_receipts();
         let (round, len) = (self.ledger.round, packet.payload.len as usize);
         self.output.push(Frame::Packet { route: *packet.route, round, len }.encode().as_bytes());
         // SAFETY: the caller's promise is the one that this needs.
@@ -111,36 +110,32 @@ impl Stream {
 
     #[inline]
     pub fn write(&mut self) {
-        (self.corked_since, self.corked_packets) = (None, 0);
-        self.write_with(SendFlags::empty());
-    }
-
-    #[inline]
-    fn write_with(&mut self, flags: SendFlags) {
+        self.reclaim_receipts();
         if matches!(self.state, State::Mute | State::Ended) {
             return self.output.clear();
         }
-        match self.output.write(&self.socket, flags) {
+        match self.output.write(&self.shared.socket) {
             Ok(1..) if self.state == State::Dialling => {
-                socket::end_dial(&self.socket);
+                socket::end_dial(&self.shared.socket);
                 self.state = State::Open;
             }
             Ok(_) => {}
             Err(error) => {
                 tracing::debug!(%error, "cannot write to a data stream");
                 // So that reading is sure to find the end.
-                let _ = self.socket.shutdown(Shutdown::Both);
+                let _ = self.shared.socket.shutdown(Shutdown::Both);
                 self.output.clear();
                 self.state = State::Mute;
             }
         }
     }
 
-    /// Sends the receipts that the kernel is holding back.
-    pub fn uncork(&mut self) {
-        self.corked_packets = 0;
-        if self.corked_since.take().is_some() {
-            let _ = self.socket.set_nodelay(true);
+    /// Must come before anything is added to the output.
+    #[inline]
+    fn reclaim_receipts(&mut self) {
+        if self.holding_since.take().is_some() {
+            self.held_packets = 0;
+            self.shared.reclaim(&mut self.output);
         }
     }
 
@@ -161,9 +156,10 @@ impl Stream {
         &mut self,
         intake: &mut Intake,
         budget: &mut usize,
+        sweeper: &Sweeper,
         responder: &mut impl Responder,
     ) -> Result<bool, Corrupt> {
-        let (mut delivered, mut refused, mut finished) = (0, false, false);
+        let (mut delivered, mut finished) = (0, false);
         while *budget > 0 && !finished {
             match intake.next_frame()? {
                 Some((Frame::Receipt { delivered, refusal }, _)) => {
@@ -175,11 +171,7 @@ impl Stream {
                     *budget -= 1;
                     match responder.accept(&Arrival { source: self.peer.gid, route, payload }) {
                         Verdict::Delivered => delivered += 1,
-                        refusal => {
-                            self.push_receipt(std::mem::take(&mut delivered), Some(refusal));
-                            self.peer_round ^= refusal.rewinds();
-                            refused = true;
-                        }
+                        refusal => self.refuse(std::mem::take(&mut delivered), refusal),
                     }
                 }
                 None => {
@@ -188,28 +180,32 @@ impl Stream {
                 }
             }
         }
-        if delivered > 0 || refused {
-            self.answer(delivered, refused);
+        if delivered > 0 {
+            self.answer(delivered, sweeper);
+        }
+        if self.has_unwritten() {
+            self.write();
         }
         if self.output.len() > MAX_UNWRITTEN { Err(Corrupt) } else { Ok(finished) }
     }
 
     #[inline]
-    fn answer(&mut self, delivered: u32, at_once: bool) {
-        self.push_receipt(delivered, None);
-        self.corked_packets += delivered;
-        if at_once || self.corked_packets >= PACKETS_PER_RECEIPT {
-            return self.write();
+    fn answer(&mut self, delivered: u32, sweeper: &Sweeper) {
+        let receipt = Frame::Receipt { delivered, refusal: None }.encode();
+        if self.has_unwritten() || self.held_packets + delivered >= PACKETS_PER_RECEIPT {
+            self.reclaim_receipts();
+            self.output.push(receipt.as_bytes());
+        } else {
+            self.held_packets += delivered;
+            self.holding_since.get_or_insert_with(Instant::now);
+            self.shared.hold(receipt.as_bytes(), sweeper);
         }
-        self.corked_since.get_or_insert_with(Instant::now);
-        self.write_with(SendFlags::MORE);
     }
 
-    /// An empty receipt is left out, since none may follow one that rewinds.
-    #[inline]
-    fn push_receipt(&mut self, delivered: u32, refusal: Option<Verdict>) {
-        if delivered > 0 || refusal.is_some() {
-            self.output.push(Frame::Receipt { delivered, refusal }.encode().as_bytes());
-        }
+    #[cold]
+    fn refuse(&mut self, delivered: u32, refusal: Verdict) {
+        self.reclaim_receipts();
+        self.output.push(Frame::Receipt { delivered, refusal: Some(refusal) }.encode().as_bytes());
+        self.peer_round ^= refusal.rewinds();
     }
 }

@@ -1,7 +1,7 @@
 //! All the streams of one engine, tended at a cost of the busy ones only.
 
 use std::collections::HashMap;
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::soft::link::{LinkHint, Outgoing, Peer, Refusal, Responder, Slot, Tag,
 
 const MAX_STREAMS: usize = 1 << 16;
 /// How long a receipt waits for a reply to travel with.
-const CORK_PATIENCE: Duration = Duration::from_micros(50);
+const RECEIPT_PATIENCE: Duration = Duration::from_micros(50);
 
 pub(super) struct Streams {
     station: Arc<Station>,
@@ -27,7 +27,7 @@ pub(super) struct Streams {
     /// held back.
     unannounced: Vec<usize>,
     unsettled: Vec<usize>,
-    corked: Vec<usize>,
+    holding: Vec<usize>,
     intake: Intake,
     /// The stream whose frames are in the intake.
     reading: Option<usize>,
@@ -37,7 +37,7 @@ pub(super) struct Streams {
 
 impl Streams {
     pub fn new(station: Arc<Station>) -> Self {
-        let (all, accepted, sending, unannounced, unsettled, corked, intake) = Default::default();
+        let (all, accepted, sending, unannounced, unsettled, holding, intake) = Default::default();
         let (reading, only) = (None, None);
         Self {
             station,
@@ -46,7 +46,7 @@ impl Streams {
             sending,
             unannounced,
             unsettled,
-            corked,
+            holding,
             intake,
             reading,
             only,
@@ -88,10 +88,10 @@ impl Streams {
 
     fn add(&mut self, stream: Stream) -> Option<usize> {
         let index = Some(self.all.vacant_key()).filter(|_| self.all.len() < MAX_STREAMS)?;
-        self.station.watch(&stream.socket, Watched::Stream(index)).ok()?;
+        self.station.watch(&stream.shared.socket, Watched::Stream(index)).ok()?;
         self.all.insert(stream);
         self.only = (self.all.len() == 1).then_some(index);
-        for list in [&mut self.unannounced, &mut self.unsettled, &mut self.corked] {
+        for list in [&mut self.unannounced, &mut self.unsettled, &mut self.holding] {
             list.reserve(self.all.len());
         }
         Some(index)
@@ -107,14 +107,16 @@ impl Streams {
     #[cold]
     fn remove(&mut self, index: usize) {
         let stream = self.all.remove(index);
-        self.station.unwatch(&stream.socket);
+        self.station.unwatch(&stream.shared.socket);
+        // A forked child may hold a copy, which would keep the peer from seeing the end.
+        let _ = stream.shared.socket.shutdown(Shutdown::Both);
         for by_peer in [&mut self.accepted, &mut self.sending] {
             if by_peer.get(&stream.peer) == Some(&index) {
                 by_peer.remove(&stream.peer);
             }
         }
         self.unannounced.retain(|&listed| listed != index);
-        self.corked.retain(|&listed| listed != index);
+        self.holding.retain(|&listed| listed != index);
         self.only = self.all.iter().next().map(|(index, _)| index).filter(|_| self.all.len() == 1);
     }
 
@@ -173,7 +175,10 @@ impl Streams {
         let stream = &mut self.all[index];
         let wanted = stream.has_unwritten();
         if std::mem::replace(&mut stream.awaits_room, wanted) != wanted
-            && self.station.watch_room(&stream.socket, Watched::Stream(index), wanted).is_err()
+            && self
+                .station
+                .watch_room(&stream.shared.socket, Watched::Stream(index), wanted)
+                .is_err()
         {
             self.end(index);
         }
@@ -200,17 +205,18 @@ impl Streams {
 
     /// Sends the receipts that have waited long enough, or with `all` every one.
     #[inline]
-    pub fn uncork(&mut self, all: bool) {
+    pub fn release_receipts(&mut self, all: bool) {
         let mut now = None;
-        self.corked.retain(|&index| {
-            let stream = &mut self.all[index];
-            let is_young = |since| *now.get_or_insert_with(Instant::now) - since < CORK_PATIENCE;
-            stream.listed.corked = !all && stream.corked_since.is_some_and(is_young);
-            if !stream.listed.corked {
-                stream.uncork();
+        self.holding.retain(|&index| {
+            let Stream { holding_since, listed, .. } = &mut self.all[index];
+            let is_young = |since| *now.get_or_insert_with(Instant::now) - since < RECEIPT_PATIENCE;
+            listed.holding = !all && holding_since.is_some_and(is_young);
+            if !listed.holding && holding_since.is_some() {
+                enlist(&mut self.unannounced, &mut listed.unannounced, index);
             }
-            stream.listed.corked
+            listed.holding
         });
+        self.announce();
     }
 
     /// Writes and reads a stream that may be ready, once. The intake must have been used up.
@@ -220,7 +226,7 @@ impl Streams {
         if stream.has_unwritten() {
             stream.write();
         }
-        match self.intake.fill(&stream.socket, &mut stream.partial) {
+        match self.intake.fill(&stream.shared.socket, &mut stream.partial) {
             Ok(filled) => self.reading = filled.then_some(index),
             Err(Ended) => self.end(index),
         }
@@ -232,18 +238,19 @@ impl Streams {
     pub fn consume(&mut self, budget: &mut usize, responder: &mut impl Responder) {
         let Some(index) = self.reading else { return };
         let stream = &mut self.all[index];
-        let outcome = stream.consume(&mut self.intake, budget, responder);
+        let outcome = stream.consume(&mut self.intake, budget, &self.station.sweeper, responder);
         if stream.ledger.has_verdicts() {
             enlist(&mut self.unsettled, &mut stream.listed.unsettled, index);
         }
-        if stream.corked_since.is_some() {
-            enlist(&mut self.corked, &mut stream.listed.corked, index);
+        if stream.holding_since.is_some() {
+            enlist(&mut self.holding, &mut stream.listed.holding, index);
         }
         match outcome {
             Ok(true) => self.reading = None,
             Ok(false) => {}
             Err(Corrupt) => {
-                tracing::warn!(peer = ?stream.socket.peer_addr(), "a data stream broke the protocol");
+                let peer = stream.shared.socket.peer_addr();
+                tracing::warn!(?peer, "a data stream broke the protocol");
                 self.end(index);
             }
         }

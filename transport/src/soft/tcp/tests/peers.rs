@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::*;
@@ -126,11 +127,19 @@ fn a_receipt_leaves_even_if_the_engine_is_never_polled_again() {
     let mut socket = host.adopted_stream();
     socket.write_all(&packet(b"last")).unwrap();
     host.until(|host| !host.sink.payloads.is_empty());
-    socket.set_nonblocking(false).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    let mut answer = [0; HEADER_LEN];
-    socket.read_exact(&mut answer).unwrap();
+    let (mut answer, start) = ([0; HEADER_LEN], Instant::now());
+    while socket.read(&mut answer).is_err() {
+        assert!(start.elapsed() < Duration::from_secs(60), "it never came");
+        let mut port = [PollFd::from_borrowed_fd(host.port.descriptor().unwrap(), PollFlags::IN)];
+        poll(&mut port, Some(&Timespec { tv_sec: 0, tv_nsec: 10_000_000 })).unwrap();
+        host.port.serve();
+    }
     assert_eq!(answer[..], receipt(1, None));
+
+    host.send(&[b"reply".to_vec()]);
+    let mut rest = Vec::new();
+    host.until(|_| socket.read_to_end(&mut rest).is_ok() || !rest.is_empty());
+    assert_eq!(rest, packet(b"reply"), "the receipt must not come twice");
 }
 
 #[test]
