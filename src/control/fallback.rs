@@ -38,9 +38,9 @@ impl Control {
             && choice.port == connection.port
             && let Some(next) = choice.fallback.take()
         {
-            let (failed, instead) = (self.ports.get(choice.port), self.ports.get(next));
-            tracing::warn!(address, %why, "{} does not work; using {}", failed.transport, instead.transport);
-            choice.skipped.push((failed.transport, format!("it was tried and failed: {why}")));
+            let [failed, instead] = [choice.port, next].map(|port| self.ports.get(port).transport);
+            tracing::warn!(address, %why, "{failed} does not work; using {instead}");
+            choice.skipped.push((failed, format!("it was tried and failed: {why}")));
             choice.port = next;
         }
         let options =
