@@ -1,34 +1,23 @@
-//! Brokerless messaging over RDMA queue pairs and shared memory.
-//!
-//! A [`Worker`] is one core's reactor. It listens, connects and sends without blocking, and hands
-//! what happens to a callback when it is polled.
+//! Brokerless calls, streams, pub/sub and messages over RDMA queue pairs, shared memory and TCP.
 //!
 //! ```
-//! use verbline::{Event, Worker};
+//! use verbline::Node;
 //!
-//! let mut server = Worker::builder().build()?;
+//! let server = Node::builder().start()?;
+//! server.serve("echo", |request| async move { Ok(request.into_body()) })?;
 //! let address = server.listen("127.0.0.1:0")?;
 //!
-//! let mut client = Worker::builder().build()?;
-//! let connection = client.connect(address)?;
-//! client.send(connection, b"hello")?;
-//!
-//! let mut reply = None;
-//! while reply.is_none() {
-//!     server.poll(|server, event| {
-//!         if let Event::Message { connection, payload, .. } = event {
-//!             server.send(connection, payload).expect("there is room for one reply");
-//!         }
-//!     });
-//!     client.poll(|_, event| match event {
-//!         Event::Message { payload, .. } => reply = Some(payload.to_vec()),
-//!         Event::Closed { error, .. } => panic!("closed early: {error:?}"),
-//!         _ => {}
-//!     });
-//! }
-//! assert_eq!(reply.as_deref(), Some(&b"hello"[..]));
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! let peer = Node::builder().start()?.peer(address);
+//! assert_eq!(peer.call("echo", "hi").wait()?, "hi"); // or `.await`, on any runtime
+//! # Ok::<(), verbline::Error>(())
 //! ```
+//!
+//! There are two ways in, which talk to each other:
+//!
+//! - A [`Node`] runs reactors on threads of its own. Its handles work from any thread, and its
+//!   [`Peer`]s dial and resubscribe by themselves.
+//! - A [`Worker`] is one reactor that the program polls. It never blocks, and lends what arrives
+//!   to a callback. It is the faster of the two, since nothing changes threads.
 
 #![forbid(unsafe_code)]
 
@@ -66,5 +55,8 @@ pub use worker::{DatagramAddress, SendToError};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/pubsub.md")]
+#[doc = include_str!("../docs/worker.md")]
 struct Manual;
