@@ -97,6 +97,8 @@ pub(crate) enum Request {
     Detached { serial: Serial },
     /// A shared QP has failed, and must not be given to new connections.
     QpFailed { qp: Serial },
+    /// Every worker has read what this retired XRC receive QP had taken.
+    StopXrcReceiver { port: PortIndex, qp: Arc<dyn QueuePair> },
     /// Raw datagrams wait for an address handle.
     Resolve(Lookup),
     /// Raw datagrams no longer use the UD QP.
@@ -104,6 +106,9 @@ pub(crate) enum Request {
     /// Destroying a QP can take milliseconds, so workers hand their last reference over.
     Dispose(Box<dyn Send>),
 }
+
+/// Keeps something as it is until the last copy is dropped.
+pub(crate) type Hold = Arc<dyn Send + Sync>;
 
 /// To a worker.
 pub(crate) enum Mail {
@@ -123,10 +128,10 @@ pub(crate) enum Mail {
         qp: Serial,
         handle: Arc<Qp>,
     },
-    /// Dispose of this failed XRC receive QP once the CQ holds none of its completions.
+    /// Dispose of this hold on an XRC receive QP once all that has arrived has been handled.
     Sweep {
         port: PortIndex,
-        qp: Arc<dyn QueuePair>,
+        hold: Hold,
     },
     /// The answer to [`Request::Resolve`]: no handle if the port cannot be reached.
     Resolved {

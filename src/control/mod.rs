@@ -212,6 +212,7 @@ impl Control {
                 Request::Disconnect { serial, farewell } => self.disconnect(serial, farewell),
                 Request::Detached { serial } => self.remove_connection(serial),
                 Request::QpFailed { qp } => self.on_qp_failed(qp),
+                Request::StopXrcReceiver { port, qp } => self.stop_xrc_receiver(port, qp),
                 Request::Resolve(lookup) => self.lookups.push_back(lookup),
                 Request::Release(lease) => self.release(lease),
                 Request::Dispose(garbage) => drop(garbage),

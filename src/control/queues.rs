@@ -9,7 +9,7 @@ use verbline_transport::device::{LocalPort, Path, Psn, QpAttributes, QpNumber, Q
 use verbline_transport::queue::{self, Ah, Qp, QpEnd, Srq, Supplier};
 
 use super::Control;
-use super::mail::{Mail, Owner, PortIndex, Serial};
+use super::mail::{Hold, Inbox, Mail, Owner, PortIndex, Request, Serial};
 use super::network::SocketId;
 use crate::settings::Settings;
 use crate::wire::control::{Message, Text, TransportCode, WorkerIndex, XrcPair};
@@ -257,15 +257,40 @@ impl Control {
         }
     }
 
-    /// It has no queue for a marker. Each worker that it may have delivered to holds it until
-    /// that worker's CQ has been emptied, and the last to let go destroys it.
+    /// A device that receives within its polls refuses what has not been read when the QP stops,
+    /// although the sender may have seen it succeed. So the workers read first.
     pub(super) fn retire_xrc_receiver(&mut self, port: PortIndex, qp: Arc<dyn QueuePair>) {
+        self.retired_xrc_receivers.push(Arc::downgrade(&qp));
+        let unread = Unread { port, qp, requests: Arc::downgrade(&self.inbox) };
+        self.hold_until_swept(port, Arc::new(unread));
+    }
+
+    /// It has no queue for a marker, so the last worker to have emptied its CQ destroys it.
+    pub(super) fn stop_xrc_receiver(&mut self, port: PortIndex, qp: Arc<dyn QueuePair>) {
         if let Err(error) = qp.modify(&QpAttributes::to(QpState::Error)) {
             tracing::warn!(%error, "cannot stop an XRC receive QP");
         }
+        self.hold_until_swept(port, Arc::new(qp));
+    }
+
+    fn hold_until_swept(&self, port: PortIndex, hold: Hold) {
         for link in self.workers.iter().filter(|link| link.stocks[port.0].has_srq(QpKind::Xrc)) {
-            link.post(Mail::Sweep { port, qp: Arc::clone(&qp) });
+            link.post(Mail::Sweep { port, hold: Arc::clone(&hold) });
         }
-        self.retired_xrc_receivers.push(Arc::downgrade(&qp));
+    }
+}
+
+/// A retired XRC receive QP, which is stopped when the last worker lets go, or is dropped.
+struct Unread {
+    port: PortIndex,
+    qp: Arc<dyn QueuePair>,
+    requests: Weak<Inbox<Request>>,
+}
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        if let Some(requests) = self.requests.upgrade() {
+            requests.post(Request::StopXrcReceiver { port: self.port, qp: Arc::clone(&self.qp) });
+        }
     }
 }

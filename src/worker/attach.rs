@@ -43,8 +43,8 @@ impl Worker {
                     self.request(Request::Dispose(Box::new(handle)));
                     self.on_qp_failed(qp, "its peer closed the shared QP");
                 }
-                Mail::Sweep { port, qp } => {
-                    self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), qp));
+                Mail::Sweep { port, hold } => {
+                    self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), hold));
                 }
                 Mail::Resolved { port, remote, handle } => self.on_resolved(port, remote, handle),
                 Mail::Device { port, event } => self.on_device_event(port, event),
@@ -250,8 +250,8 @@ impl Worker {
         let swept = self.sweeps.extract_if(.., |(port, sweep, _)| {
             !ports[port.0].in_use || ports[port.0].queue.has_swept(*sweep)
         });
-        for (.., qp) in swept {
-            self.node.commons.requests.post(Request::Dispose(Box::new(qp)));
+        for (.., hold) in swept {
+            self.node.commons.requests.post(Request::Dispose(Box::new(hold)));
         }
     }
 }

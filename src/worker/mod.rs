@@ -41,7 +41,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use core_affinity::CoreId;
-use verbline_transport::device::{EventKind, QueuePair};
+use verbline_transport::device::EventKind;
 use verbline_transport::queue::Sweep;
 
 use self::agenda::Agenda;
@@ -65,7 +65,7 @@ use self::spares::Spares;
 use self::spin::SpinBudget;
 pub use self::stats::Stats;
 use crate::control::WORKER_DROPPED;
-use crate::control::mail::{Inbox, Mail, PortIndex, Request, Serial};
+use crate::control::mail::{Hold, Inbox, Mail, PortIndex, Request, Serial};
 use crate::proto::mux::Ledger;
 use crate::proto::reassembly::ReassemblyBudget;
 use crate::settings::{Settings, checked_address};
@@ -115,8 +115,8 @@ pub struct Worker {
     reassembly_spare: Vec<u8>,
     tokens: BTreeMap<Serial, Token>,
     qps: BTreeMap<Serial, HeldQp>,
-    /// Failed XRC receive QPs, each held until the CQ has been emptied.
-    sweeps: Vec<(PortIndex, Sweep, Arc<dyn QueuePair>)>,
+    /// Retired XRC receive QPs, each held until the CQ has been emptied.
+    sweeps: Vec<(PortIndex, Sweep, Hold)>,
     device_events: VecDeque<(PortIndex, EventKind)>,
     datagrams: Datagrams,
     stray_packets: u64,

@@ -67,6 +67,10 @@ impl CompletionQueue for Cq {
         dispatch!(&self.0, cq => cq.expect_send());
     }
 
+    fn holds_arrivals(&mut self) -> bool {
+        dispatch!(&mut self.0, cq => cq.holds_arrivals())
+    }
+
     fn arm(&mut self) -> Result<()> {
         dispatch!(&mut self.0, cq => cq.arm())
     }

@@ -245,6 +245,12 @@ pub trait CompletionQueue: Send {
     /// some polls, where looking costs latency.
     fn expedite(&mut self) {}
 
+    /// Whether packets have arrived that the last poll left, although it had room for them. Only
+    /// a device that receives within its polls can have any.
+    fn holds_arrivals(&mut self) -> bool {
+        false
+    }
+
     /// Asks for one notification of completions added from now on.
     fn arm(&mut self) -> Result<()>;
 

@@ -11,7 +11,7 @@
 use std::time::Instant;
 
 use super::context::{Context, Key, Kind};
-use super::{Event, QpId, Queue};
+use super::{Event, QpId, Queue, Sweep};
 use crate::device::{
     CompletionQueue, DeviceError, QpAttributes, QpState, QpType, SendRequest, Span,
 };
@@ -52,13 +52,6 @@ enum Marker {
     Posted,
     /// Back, or done without.
     Gone,
-}
-
-/// A moment, for asking whether every completion that the CQ held then has been handled.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Sweep {
-    pub(super) times_emptied: u64,
-    pub(super) completions: u64,
 }
 
 impl Queue {
@@ -116,22 +109,6 @@ impl Queue {
                 self.give_up(key);
             }
         }
-    }
-
-    /// Marks the present moment, for [`has_swept`](Self::has_swept).
-    pub fn start_sweep(&self) -> Sweep {
-        let unhandled = self.batch_len - self.batch_handled;
-        Sweep { completions: self.swept.completions + unhandled as u64, ..self.swept }
-    }
-
-    /// Whether all that was in the CQ at `start` has been returned as events. A busy CQ may never
-    /// be seen empty, so taking as many entries as it holds counts too.
-    pub fn has_swept(&self, start: Sweep) -> bool {
-        let capacity = u64::from(self.supplier.plan.cq_entries());
-        let emptied = self.swept.times_emptied > start.times_emptied;
-        (emptied && self.batch_handled == self.batch_len)
-            || self.swept.completions >= start.completions + capacity
-            || self.failure.is_some()
     }
 
     /// Stops a QP's sends, and tells its owner the first time.

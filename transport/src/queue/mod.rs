@@ -11,6 +11,7 @@ mod pool;
 mod receive;
 mod send;
 mod supplier;
+mod sweep;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -23,13 +24,13 @@ use self::budget::CQ_ENTRY_BYTES;
 pub use self::budget::{Budget, Plan};
 use self::context::{Context, ContextTable, Key, Kind};
 pub use self::datagram::{Datagram, Source};
-pub use self::drain::Sweep;
 use self::pool::{BufferIndex, Pool};
 use self::receive::Receiver;
 pub use self::receive::{Received, SrqId};
 pub use self::send::{Destination, QpId, SendBuffer, SendTag};
 use self::send::{List, Sender};
 pub use self::supplier::{Ah, Qp, QpEnd, Srq, Supplier, connect};
+pub use self::sweep::Sweep;
 use crate::device::{Completion, CompletionQueue, Cq, CqSpec, Device, DeviceError, EventContext};
 use crate::device::{Purpose, QpAttributes, QpState, Result, Status, WrId};
 
@@ -121,6 +122,8 @@ pub struct Queue {
     /// Bounded by the send budget and the number of QPs.
     events: VecDeque<Event>,
     swept: Sweep,
+    /// Some sweep may be under way until `swept` has counted this many completions.
+    sweeping_until: u64,
 
     senders: ContextTable<Sender>,
     qp_count: usize,
@@ -159,6 +162,7 @@ impl Queue {
             batch_handled: 0,
             events: VecDeque::with_capacity(plan.send_budget.min(256) as usize),
             swept: Sweep::default(),
+            sweeping_until: 0,
             senders: ContextTable::default(),
             qp_count: 0,
             list: List::new(),
@@ -192,7 +196,9 @@ impl Queue {
             match self.cq.poll(&mut self.batch) {
                 Ok(len) => {
                     (self.batch_handled, self.batch_len) = (0, len);
-                    self.swept.times_emptied += u64::from(len < POLL_BATCH);
+                    if self.swept.completions < self.sweeping_until && len < POLL_BATCH {
+                        self.after_short_poll();
+                    }
                 }
                 Err(cause) => self.break_down(cause),
             }

@@ -274,6 +274,11 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// Offers `responder` up to about `limit` arrived packets, fairly among peers.
     fn receive(&mut self, limit: usize, responder: &mut impl Responder);
 
+    /// Whether packets wait that a `receive` with room to spare has left.
+    fn holds_arrivals(&mut self) -> bool {
+        false
+    }
+
     /// Has peers make the descriptor readable from now on, and returns how soon to poll anyway.
     fn prepare_sleep(&mut self) -> Option<Duration>;
 

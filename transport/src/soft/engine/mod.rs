@@ -237,6 +237,10 @@ impl<L: Links> CompletionQueue for Engine<L> {
         self.links.expect_send();
     }
 
+    fn holds_arrivals(&mut self) -> bool {
+        self.links.holds_arrivals()
+    }
+
     fn arm(&mut self) -> Result<()> {
         self.expedite();
         Ok(())

@@ -283,6 +283,15 @@ impl Links for ShmLinks {
         }
     }
 
+    fn holds_arrivals(&mut self) -> bool {
+        if self.station.notices.has_mail() {
+            self.read_notices();
+        }
+        let rung = self.station.bell.answer();
+        self.answer_bell(rung);
+        self.active.iter().any(|&index| self.inbound[index].has_record())
+    }
+
     fn prepare_sleep(&mut self) -> Option<Duration> {
         if std::mem::replace(&mut self.asleep, true) {
             self.station.bell.wake_up();
