@@ -215,6 +215,7 @@ impl Control {
                 Request::FallBack { old, new, why } => self.fall_back(old, new, &why),
                 Request::Detached { serial } => self.remove_connection(serial),
                 Request::QpFailed { qp } => self.on_qp_failed(qp),
+                Request::StopXrcReceiver { port, qp } => self.stop_xrc_receiver(port, qp),
                 Request::Resolve(lookup) => self.lookups.push_back(lookup),
                 Request::Release(lease) => self.release(lease),
                 Request::Dispose(garbage) => drop(garbage),
