@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use verbline::{ErrorKind, Event, SendError, TopicId, Worker};
+use verbline::{SendError, TopicId, Worker};
 
 use super::endpoint::{Endpoint, readable};
 use super::input::Lines;
@@ -75,21 +75,11 @@ fn publish_lines(worker: &mut Worker, topic: TopicId, lines: &mut Lines) -> Resu
     Ok(true)
 }
 
-/// A subscriber that dies is no failure of the publisher's, but one that is left short is.
+/// A subscriber that dies or stalls fails by itself, and is no failure of the publisher's.
 fn deliver(endpoint: &mut Endpoint) -> Result<()> {
-    let mut stalled = 0;
-    let abandoned = endpoint.close(|_, event| {
-        if let Event::Closed { error: Some(error), .. } = event {
-            stalled += usize::from(error.kind() == ErrorKind::Stalled);
-        }
-    })?;
+    let abandoned = endpoint.close(|_, _| {})?;
     if abandoned > 0 {
         warn(format_args!("stopped before {abandoned} of the subscribers had everything"));
     }
-    match stalled {
-        0 => Ok(()),
-        _ => Err(Failure::new(format!(
-            "{stalled} of the subscribers did not take the last messages; see that they keep reading"
-        ))),
-    }
+    Ok(())
 }
