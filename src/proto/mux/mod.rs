@@ -14,6 +14,8 @@ mod open;
 mod receive;
 mod send;
 mod table;
+#[cfg(test)]
+mod tests;
 mod timers;
 
 use std::collections::VecDeque;
