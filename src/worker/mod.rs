@@ -12,6 +12,7 @@ mod datagram_address;
 mod datagram_routes;
 mod datagram_send;
 mod event;
+mod fallback;
 mod frames;
 mod ids;
 mod link;

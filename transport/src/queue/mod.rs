@@ -155,6 +155,7 @@ impl Queue {
         let supplier = Supplier { factory, budget: Arc::clone(budget), plan, _cq_ring: cq_ring };
         let mut send_pool = Pool::new(Purpose::Send, BUFFER_LEN);
         let free_buffers = send_pool.grow(plan.send_buffers, &supplier)?.rev().collect();
+        let list = List::new(cq.posts_are_costly());
         Ok(Self {
             cq,
             batch: [Completion::default(); POLL_BATCH],
@@ -165,7 +166,7 @@ impl Queue {
             sweeping_until: 0,
             senders: ContextTable::default(),
             qp_count: 0,
-            list: List::new(),
+            list,
             free_slots: plan.send_budget as usize,
             free_buffers,
             send_pool,
