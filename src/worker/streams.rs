@@ -110,6 +110,9 @@ impl Worker {
 
     /// Stops or resumes granting the peer room on a stream, and on no other. Up to a
     /// [window](crate::Builder::stream_window) of messages may still arrive.
+    ///
+    /// Pausing it again tells the peer that its messages are still being read, which restarts the
+    /// peer's [stall timeout](crate::Builder::stall_timeout).
     pub fn pause_stream(&mut self, StreamId(key): StreamId, paused: bool) {
         self.with_mux(key.connection, |mux, _| mux.pause(key, paused));
     }

@@ -61,7 +61,7 @@ impl Worker {
 
     /// Stops or resumes granting the publisher room on a subscription, which then lags. Up to a
     /// [window](crate::Builder::stream_window) of messages may still arrive, and all that are
-    /// multicast.
+    /// multicast. Pausing it again does as it does [for a stream](Self::pause_stream).
     pub fn pause_subscription(&mut self, SubscriptionId(key): SubscriptionId, paused: bool) {
         self.with_mux(key.connection, |mux, _| mux.pause(key, paused));
     }

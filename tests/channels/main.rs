@@ -47,7 +47,7 @@ macro_rules! common {
             failures::a_timeout_ends_the_call_on_both_sides_even_if_one_is_not_polled
             pressure::a_thousand_calls_wait_in_the_library_for_a_server_that_is_not_polled
             streams::a_paused_stream_takes_one_window_and_holds_up_no_other
-            topics::a_burst_of_a_million_is_delivered_or_reported_to_the_last
+            topics::a_long_burst_is_delivered_or_reported_to_the_last
             wakeups::a_lone_call_reply_item_or_publication_leaves_without_a_poll
         );
 
@@ -133,6 +133,11 @@ macro_rules! simulated {
 on_device!(shm_rc = Shm, Rc; multicast::members_and_other_subscribers_account_for_a_whole_burst);
 on_device!(shm_ud = Shm, Ud;);
 on_device!(shm_xrc = Shm, Xrc;
+    ending::confirmed_messages_outlive_an_abort_that_comes_before_the_receiver_polls
+);
+on_device!(tcp_rc = Tcp, Rc;);
+on_device!(tcp_ud = Tcp, Ud;);
+on_device!(tcp_xrc = Tcp, Xrc;
     ending::confirmed_messages_outlive_an_abort_that_comes_before_the_receiver_polls
 );
 simulated!(sim_rc = Rc;

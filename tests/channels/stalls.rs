@@ -29,8 +29,11 @@ pub fn a_subscriber_that_is_waited_for_is_evicted_only_when_it_stops(fabric: Fab
         World::pair_with(fabric, fabric.builder().stream_window(5000), impatient(fabric));
     let (topic, subscription) = (world.topic(far.0, "t"), world.subscribe(near, "t", Lag::Wait));
     let mut published = 0;
-    for _ in 0..20 {
-        world.pause_subscription(subscription, false);
+    // It takes a window now and then, and later only says that it is still reading.
+    for round in 0..20 {
+        if round < 10 {
+            world.pause_subscription(subscription, false);
+        }
         world.pause_subscription(subscription, true);
         let publisher = world.worker(far.0);
         published += std::iter::from_fn(|| publisher.publish(topic.1, &[0; 1000]).ok()).count();

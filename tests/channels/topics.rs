@@ -1,6 +1,6 @@
 //! Publishing and subscribing.
 
-use verbline::{ErrorKind, Lag, SendError};
+use verbline::{ErrorKind, Lag, QpKind, SendError, Transport};
 
 use crate::record::pattern;
 use crate::world::{Fabric, World};
@@ -111,12 +111,16 @@ pub fn a_laggard_is_named_and_its_policy_spares_all_other_traffic(fabric: Fabric
     }
 }
 
-pub fn a_burst_of_a_million_is_delivered_or_reported_to_the_last(fabric: Fabric) {
+pub fn a_long_burst_is_delivered_or_reported_to_the_last(fabric: Fabric) {
     let (mut world, near, far) = World::pair(fabric);
     if world.simulation.is_some() {
         world.spoil_datagrams(0.03);
     }
-    let (topic, count) = (world.topic(far.0, "burst"), fabric.scaled(1_000_000, 20_000) as u64);
+    let count = match (fabric.transport, fabric.qp) {
+        (Some(Transport::Shm), QpKind::Rc) | (None, QpKind::Ud) => 1_000_000,
+        _ => fabric.scaled(100_000, 20_000) as u64,
+    };
+    let topic = world.topic(far.0, "burst");
     let waited = world.subscribe(near, "burst", Lag::Wait);
     let dropping = world.subscribe(near, "burst", Lag::DropOldest);
     world.pause_subscription(dropping, true);

@@ -160,7 +160,8 @@ impl Mux {
 
     pub fn pause(&mut self, key: Key, paused: bool) {
         if let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) {
-            channel.pipe().inlet.paused = paused;
+            let inlet = &mut channel.pipe().inlet;
+            inlet.owes_alive |= std::mem::replace(&mut inlet.paused, paused) && paused;
             self.make_ready(key.id());
         }
     }

@@ -156,6 +156,15 @@ impl Links for TcpLinks {
         }
     }
 
+    fn holds_arrivals(&mut self) -> bool {
+        self.tend();
+        self.rouse();
+        if self.ready.is_empty() {
+            self.station.for_each_ready(|watched| self.ready.push_back(watched));
+        }
+        !self.ready.is_empty() || self.streams.has_work() || self.datagrams.has_work()
+    }
+
     fn prepare_sleep(&mut self) -> Option<Duration> {
         self.streams.release_receipts(true);
         let busy = self.streams.has_work() || self.datagrams.has_work() || self.station.has_news();
