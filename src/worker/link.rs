@@ -1,9 +1,10 @@
 //! One connection's way onto a queue: frames into packets, and packets into sends.
 
 use verbline_transport::copy_short;
-use verbline_transport::queue::{Destination, QpId, Queue, SendBuffer, SendTag};
-use zerocopy::IntoBytes;
+use verbline_transport::queue::{Destination, QpId, Queue, SendBuffer};
 
+use super::link_repair::stamp;
+use super::packet::{InlinePacket, OpenPacket, Receipt};
 use super::spares::{Spares, StoredPacket};
 use crate::QpKind;
 use crate::control::mail::{Attachment, Origin, PortIndex};
@@ -28,60 +29,6 @@ pub(super) struct Outlet<'a> {
     pub inline_packet: &'a mut InlinePacket,
 }
 
-/// Where a packet is put together if the device will copy it during the post.
-#[repr(align(64))]
-pub(super) struct InlinePacket(pub [u8; 192]);
-
-/// Whose a send is, and how many messages its success confirms.
-#[derive(Clone, Copy)]
-pub(super) struct Receipt {
-    pub connection: Token,
-    pub messages: u16,
-}
-
-impl Receipt {
-    #[inline]
-    fn tag(self) -> SendTag {
-        SendTag(self.connection.bits() | u64::from(self.messages) << Token::BITS)
-    }
-
-    #[inline]
-    pub fn of(SendTag(bits): SendTag) -> Self {
-        Self { connection: bits.into(), messages: (bits >> Token::BITS) as u16 }
-    }
-}
-
-/// A packet that has a buffer and a credit, and takes frames until it is sealed.
-pub(super) struct OpenPacket {
-    buffer: SendBuffer,
-    len: usize,
-    capacity: usize,
-    messages: u16,
-}
-
-impl OpenPacket {
-    #[inline]
-    pub fn fits(&self, body_len: usize) -> bool {
-        FRAME_HEADER_LEN + body_len <= self.capacity - self.len
-    }
-
-    /// The longest body that fits, given that one does.
-    pub fn room(&self) -> usize {
-        self.capacity - self.len - FRAME_HEADER_LEN
-    }
-
-    /// Nothing is added if `fill` panics.
-    #[inline(always)]
-    pub fn add(&mut self, kind: FrameKind, body_len: usize, fill: impl FnOnce(&mut [u8])) {
-        let end = self.len + FRAME_HEADER_LEN + body_len;
-        let (header, body) = self.buffer.bytes_mut()[self.len..end].split_at_mut(FRAME_HEADER_LEN);
-        header.copy_from_slice(&kind.header(body_len));
-        fill(body);
-        self.len = end;
-        self.messages += u16::from(matches!(kind, FrameKind::Message | FrameKind::Close));
-    }
-}
-
 pub(super) struct Link {
     pub open: Option<OpenPacket>,
     pub credits: Credits,
@@ -91,7 +38,7 @@ pub(super) struct Link {
     pub origin: Origin,
     destination: Destination,
     token: Token,
-    peer_token: Token,
+    pub peer_token: Token,
     headers_len: usize,
     packet_len: usize,
     pub peer_window: usize,
@@ -242,7 +189,7 @@ impl Link {
     }
 
     #[inline]
-    fn reserve(&mut self, outlet: &mut Outlet<'_>) -> Option<SendBuffer> {
+    pub fn reserve(&mut self, outlet: &mut Outlet<'_>) -> Option<SendBuffer> {
         let buffer = outlet.queue.reserve(self.qp);
         self.starved |= buffer.is_none();
         buffer
@@ -338,43 +285,16 @@ impl Link {
     }
 
     #[inline]
-    fn submit(&mut self, buffer: SendBuffer, len: usize, messages: u16, outlet: &mut Outlet<'_>) {
+    pub fn submit(
+        &mut self,
+        buffer: SendBuffer,
+        len: usize,
+        messages: u16,
+        outlet: &mut Outlet<'_>,
+    ) {
         self.outstanding += 1;
         let tag = Receipt { connection: self.token, messages }.tag();
         outlet.queue.send(buffer, len, &self.destination, tag);
-    }
-
-    /// UD: sends again what is known to be lost.
-    pub fn retransmit(&mut self, outlet: &mut Outlet<'_>) {
-        while self.reliable.as_ref().is_some_and(|reliable| reliable.retransmission_due())
-            && let Some(mut buffer) = self.reserve(outlet)
-        {
-            let now = outlet.environment.now();
-            let due = self.reliable.as_mut().and_then(|reliable| reliable.due_retransmission(now));
-            let Some((header, stored)) = due else { return outlet.queue.cancel(buffer) };
-            let len = stored.bytes.len();
-            buffer.bytes_mut()[..len].copy_from_slice(&stored.bytes);
-            stamp(buffer.bytes_mut(), &header);
-            self.submit(buffer, len, 0, outlet);
-        }
-    }
-
-    /// UD: sends a pure ACK if one is due, or with `even_if_early` if one is owed at all.
-    pub fn acknowledge(&mut self, even_if_early: bool, outlet: &mut Outlet<'_>) {
-        let Some(reliable) = &mut self.reliable else { return };
-        if !(reliable.ack_due() || (even_if_early && reliable.ack_pending())) {
-            return;
-        }
-        let Some(mut buffer) = outlet.queue.reserve(self.qp) else {
-            self.starved = true;
-            return;
-        };
-        let ack = reliable.take_ack();
-        let header = PacketHeader { token: self.peer_token, flow: Flow::default() };
-        let len = PACKET_HEADER_LEN + ack.bytes().len();
-        buffer.bytes_mut()[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
-        buffer.bytes_mut()[PACKET_HEADER_LEN..len].copy_from_slice(ack.bytes());
-        self.submit(buffer, len, 0, outlet);
     }
 
     /// Drops the open packet unsent.
@@ -383,9 +303,4 @@ impl Link {
             queue.cancel(packet.buffer);
         }
     }
-}
-
-#[inline]
-fn stamp(datagram: &mut [u8], header: &SequenceHeader) {
-    datagram[PACKET_HEADER_LEN..DATAGRAM_HEADERS_LEN].copy_from_slice(header.as_bytes());
 }

@@ -4,21 +4,18 @@
 //! for the next poll or flush, never for a timer. What finds no credit or buffer waits in the
 //! connection's backlog.
 
-use std::time::Instant;
-
 use verbline_transport::copy_short;
 
-use super::connection::{Closing, Connection, Phase};
-use super::frames::Frames;
-use super::link::{InlinePacket, Link, OpenPacket, Outlet};
+use super::connection::Connection;
+use super::link::{Link, Outlet};
+use super::packet::{InlinePacket, OpenPacket};
 use super::port::Port;
 use super::spares::Spares;
 use super::{ConnectionId, Worker};
+use crate::SendError;
 use crate::environment::Environment;
 use crate::proto::backlog::Unsent;
-use crate::proto::mux::Ledger;
 use crate::wire::packet::{FrameKind, Token};
-use crate::{Error, ErrorKind, SendError};
 
 /// Everything that links send with, apart from the connections so that both can be borrowed.
 pub(super) struct Outlets {
@@ -221,63 +218,6 @@ impl Worker {
             _ => self.agenda.mark_due(connection),
         }
     }
-
-    /// Gives the connections that were waiting for room on a queue another try, in turn.
-    pub(super) fn unblock(&mut self) {
-        // The first in line may take all the room, so it must not be first again.
-        self.agenda.blocked.rotate_left(1.min(self.agenda.blocked.len()));
-        while let Some(token) = self.agenda.blocked.pop_front() {
-            if let Some(connection) = self.connections.get_mut(token) {
-                connection.listed.blocked = false;
-                self.agenda.mark_due(connection);
-            } else if token == Token::RAW {
-                self.agenda.due.push_back(token);
-            }
-        }
-    }
-
-    pub(super) fn serve_due(&mut self) {
-        while let Some(token) = self.agenda.due.pop_front() {
-            if let Err(error) = self.serve_connection(token) {
-                self.fail(token, error);
-            }
-        }
-        self.outlets.post();
-    }
-
-    /// Sends all that a connection has to send and can.
-    fn serve_connection(&mut self, token: Token) -> Result<(), Error> {
-        let Some(connection) = self.connections.get_mut(token) else {
-            self.send_waiting_datagrams();
-            return Ok(());
-        };
-        connection.listed.due = false;
-        // The accepting side is silent until it has heard that the other is ready to receive.
-        let may_speak = match connection.phase {
-            Phase::Connecting => connection.dialling.is_some(),
-            Phase::Open => true,
-            Phase::Ending(_) => false,
-        };
-        let mux = connection.mux.as_ref().filter(|mux| mux.needs_serving());
-        let now = mux.map(|_| self.outlets.environment.now());
-        if let Some(now) = now {
-            self.agenda.stamp(connection, now);
-        }
-        let Some(link) = connection.link.as_ref().filter(|_| may_speak) else { return Ok(()) };
-        let outlet = &mut self.outlets.of(link);
-        let starved = write_out(connection, outlet, now.map(|now| (now, &mut self.ledger)))?;
-        if starved && !std::mem::replace(&mut connection.listed.blocked, true) {
-            self.agenda.blocked.push_back(token);
-        }
-        // At half, so that the program is not woken for each message that leaves.
-        let room =
-            |len: &mut usize| connection.backlog.admits(*len, self.settings.send_backlog / 2);
-        if connection.refused_len.take_if(room).is_some() {
-            self.agenda.writable.push_back(token);
-        }
-        self.agenda.follow(connection, &*self.outlets.environment, self.settings.idle_after);
-        Ok(())
-    }
 }
 
 #[inline]
@@ -295,62 +235,4 @@ fn admit(
         return Err(SendError::Full);
     }
     Ok(connection)
-}
-
-/// Returns whether something is left waiting for room on the queue. `channels` is what they need,
-/// if they have anything to send.
-fn write_out(
-    connection: &mut Connection,
-    outlet: &mut Outlet<'_>,
-    mut channels: Option<(Instant, &mut Ledger)>,
-) -> Result<bool, Error> {
-    let Some(link) = &mut connection.link else { return Ok(false) };
-    link.starved = false;
-    link.retransmit(outlet);
-    let mut pump = |link: &mut Link, outlet: &mut Outlet<'_>| {
-        if let Some(((now, ledger), mux)) = channels.take().zip(connection.mux.as_mut()) {
-            mux.pump(&mut Frames { link, outlet }, now, ledger);
-        }
-    };
-    // Turns change only when there is room, or every other pass could be the fruitless one.
-    let (channels_first, packets_sent) = (connection.channels_first, link.packets_sent);
-    if channels_first {
-        pump(link, outlet);
-    }
-    while let Some(message) = connection.backlog.front() {
-        if message.total_len > connection.max_message_len {
-            // It was accepted before the peer's limit was known.
-            let refusal =
-                SendError::TooLarge { len: message.total_len, limit: connection.max_message_len };
-            return Err(Error::new(ErrorKind::InvalidInput, refusal));
-        }
-        let left = link.write(message, outlet);
-        connection.backlog.shorten_front(left);
-        if left.is_some() {
-            break;
-        }
-        if outlet.packing {
-            link.pack_from(&mut connection.backlog, connection.max_message_len);
-        }
-    }
-    pump(link, outlet);
-    if connection.closing == Closing::Queued
-        && connection.backlog.is_empty()
-        && connection.mux.as_ref().is_none_or(|mux| !mux.holds_close())
-        && let Some(packet) = link.packet_for(0, outlet)
-    {
-        packet.add(FrameKind::Close, 0, |_| ());
-        connection.closing = Closing::Written;
-    }
-    if std::mem::take(&mut connection.returning_credits) && link.packet_for(1, outlet).is_some() {
-        let surplus = link.credits.take_surplus();
-        if let Some(packet) = &mut link.open {
-            packet.add(FrameKind::ReturnCredits, 1, |body| body[0] = surplus);
-        }
-    }
-    link.seal(outlet);
-    connection.channels_first ^= link.packets_sent != packets_sent;
-    link.grant_credits(outlet);
-    link.acknowledge(false, outlet);
-    Ok(link.starved)
 }
