@@ -38,6 +38,14 @@ impl Entry {
     }
 }
 
+/// A topic's one entry under [`Lag::KeepLatest`].
+#[derive(Debug)]
+struct Latest {
+    place: u64,
+    /// Losses that are newer than it, and so must not be reported while it waits.
+    lost_since: u64,
+}
+
 #[derive(Debug)]
 pub(crate) struct LagQueue {
     pub lag: Lag,
@@ -48,8 +56,7 @@ pub(crate) struct LagQueue {
     departed: u64,
     /// Older than all that waits on their topics, so they are reported first.
     losses: BTreeMap<Option<Name>, u64>,
-    /// Under [`Lag::KeepLatest`], the place of each topic's entry.
-    latest: BTreeMap<Name, u64>,
+    latest: BTreeMap<Name, Latest>,
     /// Gaps, and then as many entries, which can no longer be lost. Without those, a reader that is
     /// slower than the publisher would find a new gap at every turn, and never a message.
     promised: VecDeque<Entry>,
@@ -95,10 +102,19 @@ impl LagQueue {
         let end = self.end();
         self.cost += entry.cost();
         match (self.lag, &entry) {
-            (Lag::KeepLatest, Entry::Gap { .. }) => self.lose(entry),
+            (Lag::KeepLatest, Entry::Gap { topic, missing }) => {
+                self.cost -= entry.cost();
+                match topic.as_ref().and_then(|topic| self.latest.get_mut(topic)) {
+                    Some(latest) => latest.lost_since = latest.lost_since.saturating_add(*missing),
+                    None => self.count_losses(topic.clone(), *missing),
+                }
+            }
             (Lag::KeepLatest, Entry::Publication { topic, .. }) => {
-                let place = *self.latest.entry(topic.clone()).or_insert(end) - self.departed;
-                match self.entries.get_mut(place as usize) {
+                let first = Latest { place: end, lost_since: 0 };
+                let latest = self.latest.entry(topic.clone()).or_insert(first);
+                let (place, lost) = (latest.place, std::mem::take(&mut latest.lost_since));
+                self.count_losses(Some(topic.clone()), lost);
+                match self.entries.get_mut((place - self.departed) as usize) {
                     Some(older) => {
                         let older = std::mem::replace(older, entry);
                         self.lose(older);
@@ -142,7 +158,12 @@ impl LagQueue {
 
     /// Marks this point, which nothing that comes later will pass.
     pub fn fence(&mut self) -> u64 {
-        self.latest.clear();
+        for (topic, Latest { lost_since, .. }) in std::mem::take(&mut self.latest) {
+            if lost_since > 0 {
+                self.entries.push_back(Entry::Gap { topic: Some(topic), missing: lost_since });
+                self.cost += ENTRY_COST;
+            }
+        }
         self.end()
     }
 
@@ -162,9 +183,10 @@ impl LagQueue {
     fn take_front(&mut self) -> Option<Entry> {
         let entry = self.entries.pop_front()?;
         if let Entry::Publication { topic, .. } = &entry
-            && self.latest.get(topic) == Some(&self.departed)
+            && self.latest.get(topic).is_some_and(|latest| latest.place == self.departed)
+            && let Some((topic, latest)) = self.latest.remove_entry(topic)
         {
-            self.latest.remove(topic);
+            self.count_losses(Some(topic), latest.lost_since);
         }
         self.departed += 1;
         Some(entry)
@@ -173,10 +195,17 @@ impl LagQueue {
     fn lose(&mut self, entry: Entry) {
         self.cost -= entry.cost();
         let count = entry.count();
-        let mut topic = match entry {
+        let topic = match entry {
             Entry::Publication { topic, .. } => Some(topic),
             Entry::Gap { topic, .. } => topic,
         };
+        self.count_losses(topic, count);
+    }
+
+    fn count_losses(&mut self, mut topic: Option<Name>, count: u64) {
+        if count == 0 {
+            return;
+        }
         if self.losses.len() >= MOST_TOPICS_WITH_LOSSES && !self.losses.contains_key(&topic) {
             topic = None;
         }
@@ -186,86 +215,4 @@ impl LagQueue {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn publication(topic: usize, sequence: u64, len: usize) -> Entry {
-        let topic = Name::new(&topic.to_string()).unwrap();
-        Entry::Publication { topic, sequence, payload: vec![0; len].into() }
-    }
-
-    #[test]
-    fn keeping_the_latest_keeps_one_for_each_topic_and_stops_at_a_fence() {
-        let mut queue = LagQueue::new(Lag::KeepLatest, 10_000);
-        [(0, 1), (1, 1), (0, 2)].into_iter().for_each(|(t, s)| queue.push(publication(t, s, 0)));
-        let fence = queue.fence();
-        queue.push(publication(0, 3, 0));
-        assert_eq!(queue.pop(), Some(Entry::Gap { topic: Name::new("0").ok(), missing: 1 }));
-        assert_eq!(queue.pop(), Some(publication(0, 2, 0)));
-        assert!(!queue.has_reached(fence));
-        assert_eq!(queue.pop(), Some(publication(1, 1, 0)));
-        assert!(queue.has_reached(fence));
-        assert_eq!([queue.pop(), queue.pop()], [Some(publication(0, 3, 0)), None]);
-    }
-
-    #[test]
-    fn a_reader_that_is_always_behind_gets_a_message_for_each_gap() {
-        for lag in [Lag::DropOldest, Lag::KeepLatest] {
-            let (mut queue, mut sequences) = (LagQueue::new(lag, 200), 1..);
-            let mut read = || {
-                sequences.by_ref().take(10).for_each(|nth| queue.push(publication(0, nth, 0)));
-                queue.pop()
-            };
-            for _ in 0..5 {
-                assert!(matches!(read(), Some(Entry::Gap { .. })));
-                assert!(matches!(read(), Some(Entry::Publication { .. })));
-            }
-        }
-    }
-
-    #[test]
-    fn a_fence_is_reached_after_its_losses_and_before_any_later_message() {
-        let mut queue = LagQueue::new(Lag::DropOldest, 0);
-        queue.push(publication(0, 1, 0));
-        let fence = queue.fence();
-        queue.push(publication(0, 2, 0));
-        assert!(!queue.has_reached(fence));
-        assert_eq!(queue.pop(), Some(Entry::Gap { topic: Name::new("0").ok(), missing: 1 }));
-        (3..6).for_each(|nth| queue.push(publication(0, nth, 0)));
-        assert!(queue.has_reached(fence));
-        assert_eq!(queue.pop(), Some(publication(0, 2, 0)));
-    }
-
-    proptest! {
-        #[test]
-        fn each_topics_gaps_and_publications_add_up_in_order(
-            lag in prop::sample::select(&[Lag::Wait, Lag::DropOldest, Lag::KeepLatest]),
-            steps in prop::collection::vec(prop::option::weighted(0.7, (0..3usize, 0..400usize)), 0..200),
-        ) {
-            let mut queue = LagQueue::new(lag, 1000);
-            let (mut published, mut accounted) = ([0; 3], [0; 3]);
-            for step in steps.into_iter().chain([None; 250]) {
-                if let Some((topic, len)) = step {
-                    published[topic] += 1;
-                    queue.push(publication(topic, published[topic], len));
-                    prop_assert!(lag == Lag::Wait || queue.cost <= 1000);
-                    continue;
-                }
-                match queue.pop() {
-                    Some(Entry::Publication { topic, sequence, .. }) => {
-                        let count = &mut accounted[topic.parse::<usize>().unwrap()];
-                        *count += 1;
-                        prop_assert_eq!(sequence, *count);
-                    }
-                    Some(Entry::Gap { topic, missing }) => {
-                        accounted[topic.unwrap().parse::<usize>().unwrap()] += missing;
-                    }
-                    None => {}
-                }
-            }
-            prop_assert_eq!((accounted, queue.cost, queue.latest.len()), (published, 0, 0));
-        }
-    }
-}
+mod tests;
