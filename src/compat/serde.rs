@@ -36,7 +36,8 @@ impl Node {
     /// needs a new method, or a new variant at the end of an enum. It needs the feature `serde`.
     ///
     /// A request that does not decode fails its call. For errors that callers can match on, return
-    /// a `Result` as the value.
+    /// a `Result` as the value. Postcard does not limit nesting, so with a recursive type a peer
+    /// can overflow the stack.
     ///
     /// # Errors
     ///

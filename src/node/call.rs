@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::Peer;
 use super::command::{Command, Ticket, Work};
-use super::operation::{block_on, poll_once};
+use super::operation::{block_on, poll_once, wake};
 use super::peer::Route;
 use crate::wire::name::Name;
 use crate::{CallId, CallOptions, Error, ErrorKind};
@@ -43,7 +43,7 @@ impl CallSlot {
         state.result = Some(result);
         let waker = state.waker.take();
         drop(state);
-        waker.into_iter().for_each(Waker::wake);
+        waker.into_iter().for_each(wake);
     }
 }
 
@@ -160,8 +160,9 @@ impl Future for Call {
             Stage::Sent(slot) => {
                 let mut state = slot.state.lock();
                 let Some(result) = state.result.take() else {
-                    let waker = context.waker();
-                    state.waker.get_or_insert_with(|| waker.clone()).clone_from(waker);
+                    let replaced = state.waker.replace(context.waker().clone());
+                    drop(state);
+                    drop(replaced);
                     return Poll::Pending;
                 };
                 result

@@ -74,6 +74,16 @@ pub(super) enum Command {
     Stop(Instant),
 }
 
+impl Command {
+    fn refuse(self) {
+        match self {
+            Self::Start(job) => job.work.fail(Error::shut_down()),
+            Self::Join(.., answer) => answer.update(|it| *it = Some(Err(Error::shut_down()))),
+            _ => {}
+        }
+    }
+}
+
 pub(super) struct Commands {
     queue: SegQueue<Command>,
     asleep: AtomicBool,
@@ -96,14 +106,14 @@ impl Commands {
     /// it fails whatever is in the queue.
     pub fn request(&self, command: Command) {
         self.enqueue(command);
-        if self.closed.load(Ordering::Relaxed) {
+        if self.is_closed() {
             self.close();
         }
     }
 
     /// For a command that nobody waits for. It may be called under any lock.
     pub fn push(&self, command: Command) {
-        if !self.closed.load(Ordering::Relaxed) {
+        if !self.is_closed() {
             self.enqueue(command);
         }
     }
@@ -112,27 +122,37 @@ impl Commands {
         self.queue.push(command);
         // Either the reactor sees the command, or this sees that it sleeps or has ended.
         fence(Ordering::SeqCst);
+        self.rouse();
+    }
+
+    fn rouse(&self) {
         if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
             self.signal.raise();
         }
     }
 
     pub fn pop(&self) -> Option<Command> {
-        self.queue.pop()
+        let command = self.queue.pop()?;
+        // Whoever closed the queue may have taken commands that this one depends on.
+        if self.is_closed() {
+            command.refuse();
+            return None;
+        }
+        Some(command)
+    }
+
+    /// A reactor that finds it so was given up on as stuck, and ends.
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
     }
 
     /// Fails whoever waits for a command, now or later.
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
+        self.rouse();
         while let Some(command) = self.queue.pop() {
-            match command {
-                Command::Start(job) => job.work.fail(Error::shut_down()),
-                Command::Join(.., answer) => {
-                    answer.update(|it| *it = Some(Err(Error::shut_down())))
-                }
-                _ => {}
-            }
+            command.refuse();
         }
     }
 }
@@ -140,13 +160,13 @@ impl Commands {
 impl Interrupt for Commands {
     #[inline]
     fn is_pending(&self) -> bool {
-        !self.queue.is_empty()
+        !self.queue.is_empty() || self.is_closed()
     }
 
     fn doze(&self, sleep: impl FnOnce()) {
         self.asleep.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        if self.queue.is_empty() {
+        if !self.is_pending() {
             sleep();
         }
         self.asleep.store(false, Ordering::Relaxed);

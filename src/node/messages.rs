@@ -79,9 +79,14 @@ impl Node {
 
 impl PipeState {
     /// How many one-way messages the peer is not known to have.
-    pub fn unconfirmed(&self) -> u64 {
+    fn unconfirmed(&self) -> u64 {
         let delivered = matches!(self.ended, Some(Ok(()))) && self.outgoing_cost == 0;
         if delivered { 0 } else { self.accepted - self.synced }
+    }
+
+    /// What is unconfirmed, the first time that a shutdown asks.
+    pub fn write_off(&mut self) -> u64 {
+        if std::mem::replace(&mut self.written_off, true) { 0 } else { self.unconfirmed() }
     }
 
     /// Why one-way messages may be lost, once their pipe has ended.
@@ -114,7 +119,7 @@ impl Peer {
                 let pipe = self.outbox()?;
                 let sent = pipe.state.until(|state| match &state.ended {
                     // It was never open, so trying again would not help.
-                    Some(Err(error)) if state.accepted == 0 => Some(Some(Err(error.clone()))),
+                    Some(Err(error)) if state.accepted == 0 => Some(Some(Err(error.clone().with_outcome(Outcome::NotSent)))),
                     Some(_) => Some(None),
                     None => state.id.and_then(|_| self.offer(&pipe, state, &mut message)).map(Some),
                 });

@@ -2,8 +2,10 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -20,6 +22,29 @@ pub(super) enum ThreadRole {
 
 thread_local! {
     pub(super) static ROLE: Cell<ThreadRole> = const { Cell::new(ThreadRole::Program) };
+}
+
+impl ThreadRole {
+    /// Gives the calling thread this role while `run` runs.
+    pub fn play<T>(self, run: impl FnOnce() -> T) -> T {
+        struct Restore(ThreadRole);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                ROLE.set(self.0);
+            }
+        }
+        let _restore = Restore(ROLE.replace(self));
+        run()
+    }
+}
+
+/// Runs the program's code on a thread of the node's, which its panic must not end.
+pub(super) fn contain<T>(run: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(run)).ok()
+}
+
+pub(super) fn wake(waker: Waker) {
+    contain(|| waker.wake());
 }
 
 pin_project_lite::pin_project! {
@@ -77,11 +102,16 @@ impl<F> fmt::Debug for Operation<F> {
     }
 }
 
-struct Unparker(Thread);
+struct Unparker {
+    thread: Thread,
+    /// A handler that blocks while it is polled may use up the thread's own token.
+    woken: AtomicBool,
+}
 
 impl Wake for Unparker {
     fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        self.woken.store(true, Ordering::Release);
+        self.thread.unpark();
     }
 }
 
@@ -94,15 +124,22 @@ pub(super) fn block_until<F: Future>(deadline: Option<Instant>, future: F) -> Op
         ROLE.get() != ThreadRole::Reactor,
         "an inline or deferred handler cannot block; use a `try_` form or an async handler"
     );
-    let waker = Waker::from(Arc::new(Unparker(std::thread::current())));
+    let unparker = Arc::new(Unparker { thread: std::thread::current(), woken: false.into() });
+    let waker = Waker::from(Arc::clone(&unparker));
     let mut future = pin!(future);
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
-        match deadline {
-            Some(end) => std::thread::park_timeout(end.checked_duration_since(Instant::now())?),
-            None => std::thread::park(),
+        loop {
+            let left = match deadline {
+                Some(end) => Some(end.checked_duration_since(Instant::now())?),
+                None => None,
+            };
+            if unparker.woken.swap(false, Ordering::Acquire) {
+                break;
+            }
+            left.map_or_else(std::thread::park, std::thread::park_timeout);
         }
     }
 }

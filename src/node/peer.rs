@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -24,15 +24,19 @@ pub(super) struct Route {
     pub info: Mutex<Option<ConnectionInfo>>,
     pub connected: AtomicBool,
     pub calls: AtomicUsize,
+    /// Its connection has carried a reply, which shows that dialling it again is no waste.
+    pub answered: AtomicBool,
+    /// The back-off that it had reached when nothing waited for it any more, and when that was.
+    pub rested: Mutex<Option<(Duration, Instant)>>,
     /// What carries its one-way messages.
     pub outbox: Mutex<Option<Arc<Pipe>>>,
 }
 
 impl Route {
     pub fn new(commands: &Arc<Commands>, dial: Option<(String, ConnectOptions)>) -> Arc<Self> {
-        let (info, connected, calls, outbox) = Default::default();
+        let (info, connected, calls, answered, rested, outbox) = Default::default();
         let (id, commands) = (commands.ticket(), Arc::clone(commands));
-        Arc::new(Self { id, commands, dial, info, connected, calls, outbox })
+        Arc::new(Self { id, commands, dial, info, connected, calls, answered, rested, outbox })
     }
 }
 
@@ -42,6 +46,13 @@ pub(super) struct Routes {
     by_target: BTreeMap<(String, QpKind, Option<usize>), Weak<Route>>,
     made: usize,
     purge_at: usize,
+}
+
+impl Routes {
+    pub fn outboxes(&self) -> Vec<Arc<Pipe>> {
+        let routes = self.by_target.values().filter_map(Weak::upgrade);
+        routes.filter_map(|route| route.outbox.lock().clone()).collect()
+    }
 }
 
 /// Another node, for calls, streams, messages and subscriptions. Clones share one connection.

@@ -53,6 +53,8 @@ pub(super) struct PipeState {
     pub accepted: u64,
     pub sync_asked: u64,
     pub synced: u64,
+    /// A shutdown has counted what is unconfirmed.
+    pub written_off: bool,
 
     pub incoming: VecDeque<Bytes>,
     pub incoming_cost: usize,

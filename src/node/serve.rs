@@ -1,11 +1,14 @@
 //! A node's methods, and the kinds of handler.
 
+use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_lite::FutureExt;
 
+use super::operation::{ROLE, ThreadRole};
 use super::pipe::Farewell;
 use super::request::{DROPPED, PANICKED, Share};
 use super::{Node, Request, Responder, Stream, Task};
@@ -86,7 +89,8 @@ impl Node {
     /// that runs as for [`serve`](Self::serve). Either side may send any number of messages.
     ///
     /// The stream ends well when the handler has returned and no clone of it is left. An error or
-    /// a panic fails it. Either way, what has been sent is delivered first.
+    /// a panic fails it. Either way, what has been sent is delivered first. A handler that
+    /// [finishes](Stream::finish) it sooner lets it end well as soon as the peer has finished too.
     ///
     /// # Errors
     ///
@@ -140,7 +144,12 @@ async fn unless<T>(
     unwanted: impl Future<Output = ()>,
     handler: impl Future<Output = Result<T, HandlerError>>,
 ) -> Option<Result<T, String>> {
-    let handler = AssertUnwindSafe(async { handler.await.map_err(|error| error.to_string()) });
+    let mut handler = pin!(async { handler.await.map_err(|error| error.to_string()) });
+    // On the program's runtime too, a handler that drops the node must not wait for itself.
+    let handler = AssertUnwindSafe(poll_fn(|context| match ROLE.get() {
+        ThreadRole::Program => ThreadRole::Handlers.play(|| handler.as_mut().poll(context)),
+        _ => handler.as_mut().poll(context),
+    }));
     let handled =
         async { Some(handler.catch_unwind().await.unwrap_or_else(|_| Err(PANICKED.into()))) };
     async {

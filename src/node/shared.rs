@@ -51,12 +51,19 @@ impl Shared {
     }
 }
 
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // A command that was pushed as its queue closed refers to that queue, and would keep it.
+        self.commands.iter().for_each(|commands| commands.close());
+    }
+}
+
 /// Shuts the node down when the program has dropped all that it made with it.
 pub(super) struct Owner(pub Arc<Shared>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.shut_down_unowned();
+        self.0.shut_down_unasked();
     }
 }
 

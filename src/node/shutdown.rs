@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::command::Command;
-use super::operation::{ROLE, ThreadRole, block_until};
+use super::operation::{ROLE, ThreadRole, block_until, contain};
 use super::shared::Shared;
 use super::{Node, Operation};
 use crate::Error;
@@ -17,6 +17,8 @@ use crate::settings::Settings;
 const GRACE: Duration = Duration::from_secs(1);
 /// How long after the deadline a thread may take to end before it counts as stuck.
 const LAST_WORDS: Duration = Duration::from_millis(250);
+/// How long a reactor that is not stuck may take to release its queues and count what is left.
+const TEARDOWN: Duration = Duration::from_secs(5);
 
 /// What a [shutdown](Node::shutdown) gave up on at its deadline. It displays as one line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +30,8 @@ pub struct Abandoned {
     pub requests: usize,
     /// Streams that had not ended.
     pub streams: usize,
-    /// One-way messages that peers are not known to have.
+    /// One-way messages that peers are not known to have. Those that were lost earlier count too,
+    /// if no send or flush has said so and their [`Peer`](crate::Peer) is still held.
     pub messages: u64,
     /// Connections that did not close cleanly, so that their last messages, replies and
     /// publications may be lost.
@@ -66,6 +69,8 @@ pub(super) struct Life {
     threads: Vec<JoinHandle<()>>,
     /// Of those, the reactors and the threads for handlers that have not ended.
     running: [usize; 2],
+    /// The reactors that have not begun their teardown.
+    pub serving: usize,
     pub abandoned: Abandoned,
     over: bool,
 }
@@ -119,7 +124,8 @@ impl Shared {
         Ok(())
     }
 
-    pub fn shut_down_unowned(self: &Arc<Self>) {
+    /// When the program has dropped the node, or a reactor has panicked.
+    pub fn shut_down_unasked(self: &Arc<Self>) {
         // A forked child has none of the threads, and their locks may be held for ever.
         if self.process.is_some_and(|process| process != std::process::id()) {
             return std::mem::forget(Arc::clone(self));
@@ -149,21 +155,19 @@ impl Shared {
         let shared = Arc::clone(self);
         let thread = std::thread::Builder::new().name("verbline-stop".into());
         if thread.spawn(move || shared.supervise(deadline)).is_err() {
-            let role = ROLE.replace(ThreadRole::Program);
-            self.supervise(deadline);
-            ROLE.set(role);
+            ThreadRole::Program.play(|| self.supervise(deadline));
         }
     }
 
     /// It is no reactor's job, since any of them may be the one that is stuck.
     fn supervise(&self, deadline: Instant) {
-        let await_end = |kind: usize, limit: Instant| {
-            let ended = self.life.until(|life| (life.running[kind] == 0).then_some(()));
-            block_until(Some(limit), ended)
+        let wait = |limit: Instant, done: fn(&Life) -> bool| {
+            block_until(Some(limit), self.life.until(|life| done(life).then_some(())))
         };
-        await_end(0, deadline + LAST_WORDS);
+        wait(deadline + LAST_WORDS, |life| life.running[0] == 0);
+        wait(Instant::now() + TEARDOWN, |life| life.running[0] <= life.serving);
         self.tasks.stop();
-        await_end(1, deadline.max(Instant::now() + LAST_WORDS));
+        wait(deadline.max(Instant::now() + LAST_WORDS), |life| life.running[1] == 0);
         let mut life = self.life.lock();
         let (threads, stuck) = (std::mem::take(&mut life.threads), life.running.iter().sum());
         drop(life);
@@ -178,7 +182,10 @@ impl Shared {
     pub fn conclude(&self, stuck_threads: usize) {
         self.commands.iter().for_each(|commands| commands.close());
         let services = std::mem::take(&mut *self.services.write());
-        drop(services);
+        services.into_values().for_each(|service| _ = contain(|| drop(service)));
+        let outboxes = self.routes.lock().outboxes();
+        let lost: u64 = outboxes.iter().map(|pipe| pipe.state.lock().write_off()).sum();
+        self.life.lock().abandoned.messages += lost;
         self.topics.update(|_| ());
         self.inbox.update(|inbox| inbox.closed = true);
         self.events.update(|events| events.closed = true);

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::Node;
 use super::builder::Threads;
+use super::operation::ThreadRole;
 use super::reactor::Reactor;
 use super::shared::Shared;
 use crate::{Error, Worker};
@@ -28,7 +29,7 @@ impl Threads {
 impl Stepped {
     /// Returns whether it still runs.
     pub fn step(&mut self) -> bool {
-        self.reactors.retain_mut(Reactor::step);
+        ThreadRole::Reactor.play(|| self.reactors.retain_mut(Reactor::step));
         self.busy = self.shared.tasks.run_some();
         !self.reactors.is_empty()
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_executor::Executor;
 use parking_lot::{Mutex, RwLock};
 
-use super::operation::{ThreadRole, block_on};
+use super::operation::{ThreadRole, block_on, contain};
 use super::shared::Shared;
 use super::watched::Watched;
 use crate::Error;
@@ -17,25 +17,32 @@ pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 pub(super) type Spawner = Arc<dyn Fn(Task) + Send + Sync>;
 
+#[derive(Clone)]
+enum Runtime {
+    Program(Spawner),
+    Own(Arc<Executor<'static>>),
+}
+
 pub(super) struct Tasks {
-    spawner: Option<Spawner>,
     /// Let go of at the end, since its tasks refer to the node.
-    executor: RwLock<Option<Arc<Executor<'static>>>>,
+    runtime: RwLock<Option<Runtime>>,
     threads_to_start: Mutex<usize>,
     stopped: Arc<Watched<bool>>,
 }
 
 impl Tasks {
     pub fn new(spawner: Option<Spawner>, threads: usize) -> Self {
-        let executor = RwLock::new(spawner.is_none().then(Arc::default));
-        Self { spawner, executor, threads_to_start: Mutex::new(threads), stopped: Arc::default() }
+        let runtime = spawner.map_or_else(|| Runtime::Own(Arc::default()), Runtime::Program);
+        let runtime = RwLock::new(Some(runtime));
+        Self { runtime, threads_to_start: Mutex::new(threads), stopped: Arc::default() }
     }
 
     pub fn spawn(&self, task: Task) {
-        if let Some(spawn) = &self.spawner {
-            spawn(task);
-        } else if let Some(executor) = &*self.executor.read() {
-            executor.spawn(task).detach();
+        let runtime = self.runtime.read().clone();
+        match runtime {
+            Some(Runtime::Program(spawn)) => spawn(task),
+            Some(Runtime::Own(executor)) => executor.spawn(task).detach(),
+            None => {}
         }
     }
 
@@ -43,14 +50,14 @@ impl Tasks {
     #[cfg(feature = "sim")]
     pub fn run_some(&self) -> bool {
         const MOST: usize = 1024;
-        let executor = self.executor.read().clone();
-        executor.is_some_and(|it| (0..MOST).take_while(|_| it.try_tick()).count() > 0)
+        let Some(Runtime::Own(executor)) = self.runtime.read().clone() else { return false };
+        (0..MOST).take_while(|_| executor.try_tick()).count() > 0
     }
 
     pub fn stop(&self) {
-        let executor = self.executor.write().take();
+        let runtime = self.runtime.write().take();
         self.stopped.update(|stopped| *stopped = true);
-        drop(executor);
+        contain(|| drop(runtime));
     }
 }
 
@@ -58,7 +65,7 @@ impl Shared {
     pub fn start_handler_threads(self: &Arc<Self>) -> Result<(), Error> {
         let mut left = self.tasks.threads_to_start.lock();
         while *left > 0
-            && let Some(executor) = self.tasks.executor.read().clone()
+            && let Some(Runtime::Own(executor)) = self.tasks.runtime.read().clone()
         {
             let stopped = Arc::clone(&self.tasks.stopped);
             self.spawn_thread("verbline-tasks".into(), ThreadRole::Handlers, move || {

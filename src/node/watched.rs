@@ -1,42 +1,86 @@
 //! State that handles and reactors share, and waiting for it to change.
+//!
+//! Wakers are the program's code, and may poll at once. None is woken or dropped under a lock.
 
-use event_listener::Event;
-use parking_lot::{Mutex, MutexGuard};
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::operation::wake;
 
 #[derive(Debug, Default)]
-pub(super) struct Watched<T> {
-    state: Mutex<T>,
-    changed: Event,
+pub(super) struct Watched<T>(Mutex<Inner<T>>);
+
+#[derive(Debug, Default)]
+struct Inner<T> {
+    state: T,
+    /// Sorted by turn.
+    waiting: Vec<(u64, Waker)>,
+    turns: u64,
+}
+
+impl<T> Inner<T> {
+    fn leave(&mut self, turn: u64) -> Option<Waker> {
+        let place = self.waiting.binary_search_by_key(&turn, |(each, _)| *each).ok()?;
+        Some(self.waiting.remove(place).1)
+    }
+}
+
+/// A future's place among those that wait.
+struct Waiter<'a, T> {
+    watched: &'a Watched<T>,
+    turn: Option<u64>,
+}
+
+impl<T> Drop for Waiter<'_, T> {
+    fn drop(&mut self) {
+        let waker = self.turn.and_then(|turn| self.watched.0.lock().leave(turn));
+        drop(waker);
+    }
 }
 
 impl<T> Watched<T> {
     pub fn new(state: T) -> Self {
-        Self { state: Mutex::new(state), changed: Event::new() }
+        Self(Mutex::new(Inner { state, waiting: Vec::new(), turns: 0 }))
     }
 
     /// For what nobody waits for.
-    pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.state.lock()
+    pub fn lock(&self) -> MappedMutexGuard<'_, T> {
+        MutexGuard::map(self.0.lock(), |inner| &mut inner.state)
     }
 
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        let outcome = change(&mut self.state.lock());
-        self.changed.notify(usize::MAX);
+        let mut inner = self.0.lock();
+        let outcome = change(&mut inner.state);
+        // A lone waiter leaves the list its memory.
+        let last = inner.waiting.pop();
+        let others = (!inner.waiting.is_empty()).then(|| std::mem::take(&mut inner.waiting));
+        drop(inner);
+        others.into_iter().flatten().chain(last).for_each(|(_, waker)| wake(waker));
         outcome
     }
 
     /// Tries `attempt` after each update until it gives something. All that happens, happens in
     /// that last attempt, so dropping the future loses nothing.
-    pub async fn until<R>(&self, mut attempt: impl FnMut(&mut T) -> Option<R>) -> R {
-        loop {
-            if let Some(outcome) = attempt(&mut self.state.lock()) {
-                return outcome;
+    pub fn until<R>(
+        &self,
+        mut attempt: impl FnMut(&mut T) -> Option<R>,
+    ) -> impl Future<Output = R> {
+        let mut waiter = Waiter { watched: self, turn: None };
+        poll_fn(move |context| {
+            let waiter = &mut waiter;
+            let mut inner = waiter.watched.0.lock();
+            let replaced = waiter.turn.take().and_then(|turn| inner.leave(turn));
+            let outcome = attempt(&mut inner.state);
+            if outcome.is_none() {
+                inner.turns += 1;
+                let turn = *waiter.turn.insert(inner.turns);
+                inner.waiting.push((turn, context.waker().clone()));
             }
-            event_listener::listener!(self.changed => listener);
-            if let Some(outcome) = attempt(&mut self.state.lock()) {
-                return outcome;
-            }
-            listener.await;
-        }
+            drop(inner);
+            drop(replaced);
+            outcome.map_or(Poll::Pending, Poll::Ready)
+        })
     }
 }

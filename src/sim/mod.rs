@@ -120,8 +120,9 @@ impl Simulation {
         self.advance(workers);
     }
 
-    /// Runs the control planes and every [`Node`](crate::Node), and moves the clock to when they, the network or one of `workers`
-    /// next has something to do: by 250 ns at least and 10 ms at most.
+    /// Runs the control planes and every [`Node`](crate::Node), and moves the clock to when they,
+    /// the network or one of `workers` next has something to do: by 250 ns at least and 10 ms at
+    /// most.
     ///
     /// Name the workers that are being polled. The others behave like stuck threads.
     pub fn advance<'a>(&mut self, workers: impl IntoIterator<Item = &'a mut Worker>) {

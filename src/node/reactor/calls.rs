@@ -1,13 +1,14 @@
 //! A reactor's calls, and running the handlers of its peers'.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::Core;
 use crate::node::call::CallSlot;
+use crate::node::operation::contain;
 use crate::node::request::{PANICKED, Share};
 use crate::node::serve::Service;
 use crate::node::{Request, Responder};
@@ -36,6 +37,9 @@ impl Core {
         result: Result<&[u8], &Error>,
     ) {
         if let Some(slot) = self.calls.remove(&call) {
+            if result.is_ok() {
+                slot.route.answered.store(true, Ordering::Relaxed);
+            }
             slot.complete(result.map(|reply| worker.keep(reply)).map_err(Error::clone));
         }
     }
@@ -127,9 +131,4 @@ impl Core {
             cancelled.update(|cancelled| *cancelled = true);
         }
     }
-}
-
-/// Runs the program's code on a reactor, which its panic must not end.
-pub(super) fn contain<T>(run: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(run)).ok()
 }

@@ -1,17 +1,18 @@
-//! A reactor's side of each route: dialling, backing off, and the jobs that wait meanwhile.
+//! A reactor's side of each route: dialling, backing off, and its connection.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::jobs::Waiting;
 use super::{Core, Timer};
 use crate::node::Peer;
-use crate::node::command::{Job, Ticket, Work};
+use crate::node::command::Ticket;
 use crate::node::events::News;
 use crate::node::peer::Route;
 use crate::node::shared::Handle;
-use crate::{CallOptions, ConnectionId, Error, ErrorKind, Outcome, SendError, Worker};
+use crate::{ConnectionId, Error, ErrorKind, Outcome, Worker};
 
 const SHORTEST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -23,7 +24,7 @@ pub(super) struct Line {
     pub waiting: BTreeMap<Ticket, Waiting>,
     backoff: Duration,
     /// Why the last dial failed.
-    failure: Option<Error>,
+    pub failure: Option<Error>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,16 +38,13 @@ pub(super) enum State {
     },
 }
 
-pub(super) struct Waiting {
-    pub job: Job,
-    since: Instant,
-    deadline: Option<Instant>,
-}
-
 impl Line {
-    fn new(route: &Arc<Route>) -> Self {
+    pub fn new(route: &Arc<Route>, now: Instant) -> Self {
+        // Or else a program that tries every few milliseconds would dial every time.
+        let recent = route.rested.lock().take().filter(|(_, since)| now - *since < LONGEST_BACKOFF);
+        let backoff = recent.map_or(SHORTEST_BACKOFF, |(backoff, _)| backoff);
         let (route, waiting) = (Arc::clone(route), BTreeMap::new());
-        Self { route, state: State::BackingOff, waiting, backoff: SHORTEST_BACKOFF, failure: None }
+        Self { route, state: State::BackingOff, waiting, backoff, failure: None }
     }
 }
 
@@ -66,93 +64,13 @@ impl Core {
         Some(Peer { node: Handle::guest(&self.shared), route })
     }
 
-    pub(super) fn start(&mut self, worker: &mut Worker, mut job: Job) {
-        let id = job.route.id;
-        let state = self.lines.get(&id).map(|line| line.state);
-        match state {
-            _ if self.stopping => return job.work.fail(Error::shut_down()),
-            None if job.route.dial.is_none() => return job.work.fail(connection_gone()),
-            Some(State::Up { connection, .. }) => {
-                let timeout = job.timeout;
-                match self.dispatch(worker, connection, job, timeout) {
-                    Some(refused) => job = refused,
-                    None => return,
-                }
-            }
-            _ => {}
-        }
-        let since = self.now();
-        let deadline = since.checked_add(job.timeout.unwrap_or(self.shared.settings.call_timeout));
-        self.timers.extend(deadline.map(|at| (at, Timer::Job(id, job.ticket))));
-        let line = self.lines.entry(id).or_insert_with(|| Line::new(&job.route));
-        line.waiting.insert(job.ticket, Waiting { job, since, deadline });
-        if state.is_none() {
-            self.redial(worker, id);
-        }
-    }
-
-    /// Gives a job to the worker, or back if it must wait for room or for the next connection.
-    fn dispatch(
-        &mut self,
-        worker: &mut Worker,
-        connection: ConnectionId,
-        mut job: Job,
-        timeout: Option<Duration>,
-    ) -> Option<Job> {
-        let started = match &mut job.work {
-            Work::Connect(answer) => {
-                answer.update(|answer| *answer = Some(Ok(())));
-                Ok(())
-            }
-            Work::Call { method, body, metadata, slot } => {
-                let options = CallOptions { timeout, metadata: std::mem::take(metadata) };
-                let call = worker.start_call(connection, method, &*body, &options);
-                *metadata = options.metadata;
-                call.map(|call| self.track_call(call, slot))
-            }
-            Work::Stream { method, metadata, pipe } => {
-                let options = CallOptions { timeout, metadata: metadata.clone() };
-                let stream = worker.open_with(connection, method, &options);
-                stream.map(|stream| self.track_stream(worker, stream, pipe, false))
-            }
-            Work::Messages(pipe) => {
-                let stream = worker.open_messages(connection);
-                stream.map(|stream| self.track_stream(worker, stream, pipe, true))
-            }
-            Work::Subscribe(feed) => self.subscribe(worker, connection, feed, timeout),
-        };
-        match started {
-            Ok(()) => {}
-            Err(SendError::Full | SendError::Closed) => return Some(job),
-            Err(error) => job.work.fail(error.into()),
-        }
-        None
-    }
-
-    pub(super) fn withdraw(&mut self, route: Ticket, ticket: Ticket) -> Option<Job> {
-        let waiting = self.lines.get_mut(&route)?.waiting.remove(&ticket)?;
-        if let Some(at) = waiting.deadline {
-            self.timers.remove(&(at, Timer::Job(route, ticket)));
-        }
-        Some(waiting.job)
-    }
-
-    pub(super) fn time_out(&mut self, route: Ticket, ticket: Ticket) {
-        let Some(job) = self.withdraw(route, ticket) else { return };
-        let timed_out = Error::timed_out(job.timeout.unwrap_or(self.shared.settings.call_timeout));
-        let message = match self.lines.get(&route) {
-            Some(Line { state: State::Up { .. }, .. }) => "behind other calls".to_owned(),
-            Some(Line { failure: Some(failure), .. }) => format!("waiting for the peer: {failure}"),
-            _ => "while connecting".to_owned(),
-        };
-        job.work.fail(Error::new(ErrorKind::TimedOut, format_args!("{timed_out} {message}")));
-    }
-
     pub(super) fn redial(&mut self, worker: &mut Worker, id: Ticket) {
+        let now = self.now();
         let Some(line) = self.lines.get_mut(&id) else { return };
         let Some((address, options)) =
             line.route.dial.as_ref().filter(|_| !line.waiting.is_empty())
         else {
+            *line.route.rested.lock() = Some((line.backoff, now));
             return drop(self.lines.remove(&id));
         };
         match worker.connect_with(address, options.clone()) {
@@ -170,19 +88,6 @@ impl Core {
         self.fail_waiting(id, &error, |job| hopeless || !job.patient);
         self.lines.entry(id).and_modify(|line| line.failure = Some(error));
         self.back_off(id);
-    }
-
-    pub(super) fn fail_waiting(
-        &mut self,
-        id: Ticket,
-        error: &Error,
-        doomed: impl Fn(&Job) -> bool,
-    ) {
-        let waiting = self.lines.get(&id).into_iter().flat_map(|line| line.waiting.values());
-        let jobs = waiting.map(|waiting| &waiting.job).filter(|job| doomed(job));
-        for ticket in jobs.map(|job| job.ticket).collect::<Vec<_>>() {
-            self.withdraw(id, ticket).into_iter().for_each(|job| job.work.fail(error.clone()));
-        }
     }
 
     fn back_off(&mut self, id: Ticket) {
@@ -205,29 +110,15 @@ impl Core {
             self.route(connection).cloned().unwrap_or_else(|| Route::new(&self.commands, None));
         let since = self.now();
         self.routes.insert(connection, route.id);
-        let line = self.lines.entry(route.id).or_insert_with(|| Line::new(&route));
+        let line = self.lines.entry(route.id).or_insert_with(|| Line::new(&route, since));
         (line.state, line.failure) = (State::Up { connection, since }, None);
         *route.info.lock() = worker.info(connection).cloned();
         route.connected.store(true, Ordering::Release);
         self.shared.events.update(|events| events.push(&route, News::Connected));
-        self.on_writable(worker, connection);
-    }
-
-    pub(super) fn on_writable(&mut self, worker: &mut Worker, connection: ConnectionId) {
-        let Some(&id) = self.routes.get(&connection) else { return };
-        let now = self.now();
-        while let Some((ticket, Waiting { job, since, deadline })) =
-            self.lines.get_mut(&id).and_then(|line| line.waiting.pop_first())
-        {
-            let left = job.timeout.map(|timeout| timeout.saturating_sub(now - since));
-            if let Some(job) = self.dispatch(worker, connection, job, left) {
-                let waiting = Waiting { job, since, deadline };
-                self.lines.entry(id).and_modify(|line| drop(line.waiting.insert(ticket, waiting)));
-                return;
-            }
-            if let Some(at) = deadline {
-                self.timers.remove(&(at, Timer::Job(id, ticket)));
-            }
+        // Each gets its try, so that long calls with no room do not keep short ones waiting.
+        let waiting = self.lines.get(&route.id).into_iter().flat_map(|line| line.waiting.keys());
+        for ticket in waiting.copied().collect::<Vec<_>>() {
+            self.retry(worker, connection, route.id, ticket);
         }
     }
 
@@ -243,7 +134,7 @@ impl Core {
         line.route.connected.store(false, Ordering::Release);
         let news = News::Disconnected(error.cloned());
         self.shared.events.update(|events| events.push(&line.route, news));
-        if now - since > LONGEST_BACKOFF {
+        if line.route.answered.swap(false, Ordering::Relaxed) || now - since > LONGEST_BACKOFF {
             line.backoff = SHORTEST_BACKOFF;
         }
         if line.route.dial.is_some() {
@@ -255,7 +146,7 @@ impl Core {
     }
 }
 
-fn connection_gone() -> Error {
+pub(super) fn connection_gone() -> Error {
     Error::new(
         ErrorKind::Closed,
         "the peer's connection has ended, and only the peer can dial it again",

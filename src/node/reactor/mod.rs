@@ -1,6 +1,7 @@
 //! One thread of a `Node`: a worker, the commands for it, and who waits for each of its events.
 
 mod calls;
+mod jobs;
 mod lines;
 mod stop;
 mod streams;
@@ -97,6 +98,7 @@ impl Reactor {
     pub fn run(mut self) {
         let Self { worker, core } = &mut self;
         let commands = Arc::clone(&core.commands);
+        let _serving = Serving::begin(&core.shared);
         while core.tend(worker) {
             let timeout =
                 core.timers.first().map(|(at, _)| at.saturating_duration_since(core.now()));
@@ -119,6 +121,22 @@ impl Reactor {
         let commanded = crate::worker::Interrupt::is_pending(&*self.core.commands).then_some(now);
         let timer = self.core.timers.first().map(|(at, _)| *at);
         [commanded, timer, self.worker.next_poll(now)].into_iter().flatten().min()
+    }
+}
+
+/// Lets a shutdown tell a reactor that is stuck from one whose teardown is slow.
+struct Serving(Arc<Shared>);
+
+impl Serving {
+    fn begin(shared: &Arc<Shared>) -> Self {
+        shared.life.update(|life| life.serving += 1);
+        Self(Arc::clone(shared))
+    }
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.0.life.lock().serving -= 1;
     }
 }
 
@@ -145,7 +163,7 @@ impl Core {
                 Timer::Stop => self.stopped = true,
             }
         }
-        !self.stopping || (self.wind_down(worker) && !self.stopped)
+        !self.commands.is_closed() && (!self.stopping || (self.wind_down(worker) && !self.stopped))
     }
 
     fn obey(&mut self, worker: &mut Worker, command: Command) {

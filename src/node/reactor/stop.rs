@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::lines::State;
 use super::{Core, Timer};
 use crate::node::command::Work;
+use crate::node::pipe::Pipe;
 use crate::{Error, Outcome, Worker};
 
 impl Core {
@@ -23,6 +24,13 @@ impl Core {
             self.fail_waiting(id, &Error::shut_down(), |job| {
                 matches!(job.work, Work::Subscribe(_))
             });
+        }
+    }
+
+    /// A shutdown reports one-way messages whose pipe ends meanwhile, since no send or flush may.
+    pub(super) fn write_off(&mut self, pipe: &Pipe) {
+        if self.shared.check_running().is_err() {
+            self.abandoned.messages += pipe.state.lock().write_off();
         }
     }
 
@@ -52,6 +60,10 @@ impl Core {
 /// However a reactor ends, nobody is left waiting for it.
 impl Drop for Core {
     fn drop(&mut self) {
+        // The others would wait for this one's share of every publication and connection.
+        if std::thread::panicking() {
+            self.shared.shut_down_unasked();
+        }
         let (unsent, unknown) =
             (Error::shut_down(), Error::shut_down().with_outcome(Outcome::Unknown));
         let mut left = self.abandoned;
@@ -61,7 +73,7 @@ impl Drop for Core {
                 match &waiting.job.work {
                     Work::Call { .. } => left.calls += 1,
                     Work::Stream { .. } => left.streams += 1,
-                    Work::Messages(pipe) => left.messages += pipe.state.lock().unconfirmed(),
+                    Work::Messages(pipe) => left.messages += pipe.state.lock().write_off(),
                     Work::Connect(_) | Work::Subscribe(_) => {}
                 }
                 waiting.job.work.fail(unsent.clone());
@@ -74,7 +86,7 @@ impl Drop for Core {
         for stream in self.streams.values() {
             stream.pipe.end(Err(unknown.clone()));
             match stream.one_way {
-                true => left.messages += stream.pipe.state.lock().unconfirmed(),
+                true => left.messages += stream.pipe.state.lock().write_off(),
                 false => left.streams += 1,
             }
         }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::calls::contain;
 use super::{Core, Timer};
 use crate::node::Stream;
+use crate::node::operation::contain;
 use crate::node::pipe::{Farewell, Outgoing, Pipe, PipeState};
 use crate::node::request::Share;
 use crate::node::serve::Service;
@@ -134,8 +134,8 @@ impl Core {
             self.timers.remove(&(deadline, Timer::Flush(id)));
         }
         stream.pipe.end(error.cloned().map_or(Ok(()), Err));
-        if self.stopping && stream.one_way {
-            self.abandoned.messages += stream.pipe.state.lock().unconfirmed();
+        if stream.one_way {
+            self.write_off(&stream.pipe);
         }
     }
 

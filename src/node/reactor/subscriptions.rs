@@ -9,6 +9,8 @@ use crate::node::command::{Job, Ticket, Work};
 use crate::node::subscription::{Feed, FeedState};
 use crate::{ConnectionId, Error, ErrorKind, SendError, SubscribeOptions, SubscriptionId, Worker};
 
+/// So that a publisher that ends each subscription as soon as it has confirmed it causes no spin.
+const FIRST_RETRY_AFTER: Duration = Duration::from_millis(2);
 /// A publisher that is connected, yet did not confirm, is not asked again at once.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
@@ -72,7 +74,7 @@ impl Core {
                 None
             } else if std::mem::take(&mut state.in_force) {
                 state.note(Update::Interrupted(error));
-                Some(Duration::ZERO)
+                Some(FIRST_RETRY_AFTER)
             } else {
                 Some(RETRY_AFTER)
             }
