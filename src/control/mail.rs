@@ -93,10 +93,14 @@ pub(crate) enum Request {
     SawClose { serial: Serial },
     /// The connection has failed: tell the peer.
     Disconnect { serial: Serial, farewell: Farewell },
+    /// The worker has taken a connection off its transport, and renamed it for another try.
+    FallBack { old: Serial, new: Serial, why: Error },
     /// The worker has forgotten the connection.
     Detached { serial: Serial },
     /// A shared QP has failed, and must not be given to new connections.
     QpFailed { qp: Serial },
+    /// Every worker has read what this retired XRC receive QP had taken.
+    StopXrcReceiver { port: PortIndex, qp: Arc<dyn QueuePair> },
     /// Raw datagrams wait for an address handle.
     Resolve(Lookup),
     /// Raw datagrams no longer use the UD QP.
@@ -104,6 +108,9 @@ pub(crate) enum Request {
     /// Destroying a QP can take milliseconds, so workers hand their last reference over.
     Dispose(Box<dyn Send>),
 }
+
+/// Keeps something as it is until the last copy is dropped.
+pub(crate) type Hold = Arc<dyn Send + Sync>;
 
 /// To a worker.
 pub(crate) enum Mail {
@@ -118,15 +125,20 @@ pub(crate) enum Mail {
         error: Error,
         delivered: Option<u64>,
     },
+    /// The peer found the connection's transport not to work. `Disconnected` follows.
+    PathFailed {
+        serial: Serial,
+        error: Error,
+    },
     /// Drain this shared QP: it has no users left, or no peer.
     Retire {
         qp: Serial,
         handle: Arc<Qp>,
     },
-    /// Dispose of this failed XRC receive QP once the CQ holds none of its completions.
+    /// Dispose of this hold on an XRC receive QP once all that has arrived has been handled.
     Sweep {
         port: PortIndex,
-        qp: Arc<dyn QueuePair>,
+        hold: Hold,
     },
     /// The answer to [`Request::Resolve`]: no handle if the port cannot be reached.
     Resolved {
@@ -145,6 +157,8 @@ pub(crate) struct Attachment {
     pub serial: Serial,
     /// Whether the worker asked for it.
     pub dialled: bool,
+    /// Whether another transport is to be tried if this one brings no packet.
+    pub has_fallback: bool,
     pub port: PortIndex,
     pub srq: Arc<Srq>,
     pub qp_serial: Serial,

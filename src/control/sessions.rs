@@ -123,6 +123,9 @@ impl Control {
             Message::Introduce(introduction) => {
                 self.sessions.entry(id).and_modify(|session| session.introduction = introduction);
             }
+            Message::Invite { transport, invitation } => {
+                self.on_invite(id, transport, &invitation)?
+            }
         }
         Ok(())
     }

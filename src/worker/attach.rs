@@ -25,7 +25,7 @@ pub(super) struct HeldQp {
     id: QpId,
     handle: Arc<Qp>,
     /// The one connection on an RC QP.
-    owner: Option<Token>,
+    pub owner: Option<Token>,
     draining: bool,
 }
 
@@ -39,12 +39,17 @@ impl Worker {
                 Mail::Disconnected { serial, error, delivered } => {
                     self.on_peer_verdict(serial, Cause::Failed(error), delivered);
                 }
+                Mail::PathFailed { serial, error } => {
+                    if let Some(&token) = self.tokens.get(&serial) {
+                        self.fall_back(token, &error);
+                    }
+                }
                 Mail::Retire { qp, handle } => {
                     self.request(Request::Dispose(Box::new(handle)));
                     self.on_qp_failed(qp, "its peer closed the shared QP");
                 }
-                Mail::Sweep { port, qp } => {
-                    self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), qp));
+                Mail::Sweep { port, hold } => {
+                    self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), hold));
                 }
                 Mail::Resolved { port, remote, handle } => self.on_resolved(port, remote, handle),
                 Mail::Device { port, event } => self.on_device_event(port, event),
@@ -99,6 +104,9 @@ impl Worker {
 
     fn attach(&mut self, token: Token, attachment: &Attachment) -> Result<(), Error> {
         let kind = attachment.info.qp;
+        if let Some(connection) = self.connections.get_mut(token) {
+            connection.has_fallback = attachment.has_fallback;
+        }
         self.outlets.ports[attachment.port.0].make_room(kind, &attachment.srq)?;
         let owner = (kind == QpKind::Rc).then_some(token);
         let qp = self.hold_qp(attachment.port, attachment.qp_serial, &attachment.qp, owner)?;
@@ -250,8 +258,8 @@ impl Worker {
         let swept = self.sweeps.extract_if(.., |(port, sweep, _)| {
             !ports[port.0].in_use || ports[port.0].queue.has_swept(*sweep)
         });
-        for (.., qp) in swept {
-            self.node.commons.requests.post(Request::Dispose(Box::new(qp)));
+        for (.., hold) in swept {
+            self.node.commons.requests.post(Request::Dispose(Box::new(hold)));
         }
     }
 }

@@ -109,7 +109,7 @@ impl<L: Links> Engine<L> {
         if !self.stalled.is_empty() {
             self.resume_stalled();
         }
-        let can_wait = L::WAITS_FOR_POLLS && self.stalled.is_empty();
+        let can_wait = L::WAITS_FOR_POLLS && !L::MAKES_SYSTEM_CALLS && self.stalled.is_empty();
         self.polls_until_chores = if can_wait { POLLS_PER_CHORES } else { 1 };
     }
 
@@ -148,6 +148,7 @@ impl<L: Links> Engine<L> {
                 Command::SetGroup(ticket, group) => self.queues.groups.set(ticket, group),
             }
         }
+        self.links.note_qps(!self.queues.qps.is_empty());
     }
 
     fn modify(&mut self, slot: Slot, attributes: &QpAttributes) {
@@ -232,9 +233,17 @@ impl<L: Links> CompletionQueue for Engine<L> {
         (self.settle_promptly, self.polls_until_chores) = (true, 1);
     }
 
+    fn posts_are_costly(&self) -> bool {
+        L::MAKES_SYSTEM_CALLS
+    }
+
     #[inline(always)]
     fn expect_send(&self) {
         self.links.expect_send();
+    }
+
+    fn holds_arrivals(&mut self) -> bool {
+        self.links.holds_arrivals()
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -1,0 +1,211 @@
+//! One TCP connection between two engines: packets and receipts, both ways.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::time::Instant;
+
+use zerocopy::IntoBytes;
+
+use super::directory::Way;
+use super::held::{SharedSocket, Sweeper};
+use super::intake::Intake;
+use super::ledger::{Ledger, MAX_UNANSWERED_BYTES};
+use super::output::Output;
+use super::socket;
+use super::wire::{Arrival, Corrupt, Frame, Hello};
+use crate::soft::link::{Endpoint, Outgoing, Peer, Refusal, Responder, Verdict};
+
+/// A receipt for this many packets is not held back: their sender may be short of slots.
+const PACKETS_PER_RECEIPT: u32 = 8;
+/// Packets stop well short of this, so only a peer that sends and never reads gets here.
+const MAX_UNWRITTEN: usize = 2 * MAX_UNANSWERED_BYTES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Dialling,
+    Open,
+    /// A write has failed. What the peer wrote first is still delivered.
+    Mute,
+    /// It only awaits the engine's hearing of that.
+    Ended,
+}
+
+/// Which of the engine's lists a stream is on.
+#[derive(Default)]
+pub(super) struct Listed {
+    pub unannounced: bool,
+    pub unsettled: bool,
+    pub holding: bool,
+}
+
+pub(super) struct Stream {
+    pub peer: Peer,
+    pub shared: Arc<SharedSocket>,
+    state: State,
+    /// Two engines that dial each other at once have two streams, and each sends on one only.
+    pub carries_sends: bool,
+    pub ledger: Ledger,
+    output: Output,
+    /// Whether epoll has been asked to report room to write.
+    pub awaits_room: bool,
+    /// The start of a frame whose end has not come.
+    pub partial: Vec<u8>,
+    peer_round: bool,
+    /// Since when receipts have been held back, and for how many packets.
+    pub holding_since: Option<Instant>,
+    held_packets: u32,
+    pub listed: Listed,
+}
+
+impl Stream {
+    pub fn accepted(peer: Peer, socket: TcpStream) -> Self {
+        Self {
+            peer,
+            shared: SharedSocket::new(socket),
+            state: State::Open,
+            carries_sends: false,
+            ledger: Ledger::default(),
+            output: Output::default(),
+            awaits_room: false,
+            partial: Vec::new(),
+            peer_round: false,
+            holding_since: None,
+            held_packets: 0,
+            listed: Listed::default(),
+        }
+    }
+
+    pub fn dial(from: Endpoint, peer: Peer, Way { address, secret }: Way) -> io::Result<Self> {
+        let mut stream = Self::accepted(peer, socket::dial(address)?);
+        let (from_endpoint, to_endpoint) = (from.0, peer.endpoint.0);
+        let hello = Hello { magic: Hello::MAGIC, secret, from_endpoint, to_endpoint };
+        stream.output.push(hello.as_bytes());
+        stream.state = State::Dialling;
+        Ok(stream)
+    }
+
+    /// # Safety
+    ///
+    /// The payload must stay readable and unchanged until the next [`write`](Self::write).
+    #[inline]
+    pub unsafe fn send(&mut self, packet: &Outgoing<'_>) -> Result<(), Refusal> {
+        if !self.ledger.has_room() || self.output.len() >= MAX_UNANSWERED_BYTES {
+            return Err(Refusal::Full);
+        }
+        // Also on a stream that has ended, so that the verdicts keep their order.
+        self.ledger.record(packet.tag, packet.payload.len);
+        self.reclaim_receipts();
+        let (round, len) = (self.ledger.round, packet.payload.len as usize);
+        self.output.push(Frame::Packet { route: *packet.route, round, len }.encode().as_bytes());
+        // SAFETY: the caller's promise is the one that this needs.
+        unsafe { self.output.lend(packet.payload) };
+        Ok(())
+    }
+
+    #[inline]
+    pub fn has_unwritten(&self) -> bool {
+        self.output.len() > 0
+    }
+
+    #[inline]
+    pub fn write(&mut self) {
+        self.reclaim_receipts();
+        if matches!(self.state, State::Mute | State::Ended) {
+            return self.output.clear();
+        }
+        match self.output.write(&self.shared.socket) {
+            Ok(1..) if self.state == State::Dialling => {
+                socket::end_dial(&self.shared.socket);
+                self.state = State::Open;
+            }
+            Ok(_) => {}
+            Err(error) => {
+                tracing::debug!(%error, "cannot write to a data stream");
+                // So that reading is sure to find the end.
+                let _ = self.shared.socket.shutdown(Shutdown::Both);
+                self.output.clear();
+                self.state = State::Mute;
+            }
+        }
+    }
+
+    /// Must come before anything is added to the output.
+    #[inline]
+    fn reclaim_receipts(&mut self) {
+        if self.holding_since.take().is_some() {
+            self.held_packets = 0;
+            self.shared.reclaim(&mut self.output);
+        }
+    }
+
+    pub fn end(&mut self) {
+        self.output.clear();
+        self.state = State::Ended;
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.state == State::Ended
+    }
+
+    /// Acts on the frames in the intake until `budget` is spent, and answers the packets among
+    /// them. Returns whether none is left.
+    #[inline]
+    pub fn consume(
+        &mut self,
+        intake: &mut Intake,
+        budget: &mut usize,
+        sweeper: &Sweeper,
+        responder: &mut impl Responder,
+    ) -> Result<bool, Corrupt> {
+        let (mut delivered, mut finished) = (0, false);
+        while *budget > 0 && !finished {
+            match intake.next_frame()? {
+                Some((Frame::Receipt { delivered, refusal }, _)) => {
+                    self.ledger.note_receipt(delivered, refusal)?;
+                }
+                // It was sent before the peer heard of a rewind.
+                Some((Frame::Packet { round, .. }, _)) if round != self.peer_round => {}
+                Some((Frame::Packet { route, .. }, payload)) => {
+                    *budget -= 1;
+                    match responder.accept(&Arrival { source: self.peer.gid, route, payload }) {
+                        Verdict::Delivered => delivered += 1,
+                        refusal => self.refuse(std::mem::take(&mut delivered), refusal),
+                    }
+                }
+                None => {
+                    self.partial.extend_from_slice(intake.rest());
+                    finished = true;
+                }
+            }
+        }
+        if delivered > 0 {
+            self.answer(delivered, sweeper);
+        }
+        if self.has_unwritten() {
+            self.write();
+        }
+        if self.output.len() > MAX_UNWRITTEN { Err(Corrupt) } else { Ok(finished) }
+    }
+
+    #[inline]
+    fn answer(&mut self, delivered: u32, sweeper: &Sweeper) {
+        let receipt = Frame::Receipt { delivered, refusal: None }.encode();
+        if self.has_unwritten() || self.held_packets + delivered >= PACKETS_PER_RECEIPT {
+            self.reclaim_receipts();
+            self.output.push(receipt.as_bytes());
+        } else {
+            self.held_packets += delivered;
+            self.holding_since.get_or_insert_with(Instant::now);
+            self.shared.hold(receipt.as_bytes(), sweeper);
+        }
+    }
+
+    #[cold]
+    fn refuse(&mut self, delivered: u32, refusal: Verdict) {
+        self.reclaim_receipts();
+        self.output.push(Frame::Receipt { delivered, refusal: Some(refusal) }.encode().as_bytes());
+        self.peer_round ^= refusal.rewinds();
+    }
+}
