@@ -13,10 +13,10 @@ use crossbeam_queue::SegQueue;
 use verbline_transport::Signal;
 
 use super::call::CallSlot;
+use super::feed::Feed;
 use super::peer::Route;
 use super::pipe::Pipe;
 use super::publisher::TopicIndex;
-use super::subscription::Feed;
 use super::watched::Watched;
 use crate::wire::name::Name;
 use crate::worker::Interrupt;

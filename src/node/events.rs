@@ -28,7 +28,9 @@ pub enum NodeEvent {
         /// `None` after a clean close.
         error: Option<Error>,
     },
-    /// A subscriber has fallen so far behind that its policy applies.
+    /// A subscriber has fallen so far behind that its policy applies here. A subscribing `Node`
+    /// that drops the oldest or keeps the latest does so in its own queue, so it is named only if
+    /// its reactor or the link is behind.
     #[non_exhaustive]
     Lagging {
         /// The subscriber.

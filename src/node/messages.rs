@@ -119,7 +119,9 @@ impl Peer {
                 let pipe = self.outbox()?;
                 let sent = pipe.state.until(|state| match &state.ended {
                     // It was never open, so trying again would not help.
-                    Some(Err(error)) if state.accepted == 0 => Some(Some(Err(error.clone().with_outcome(Outcome::NotSent)))),
+                    Some(Err(error)) if state.accepted == 0 => {
+                        Some(Some(Err(error.clone().with_outcome(Outcome::NotSent))))
+                    }
                     Some(_) => Some(None),
                     None => state.id.and_then(|_| self.offer(&pipe, state, &mut message)).map(Some),
                 });

@@ -7,6 +7,7 @@ mod builder;
 mod call;
 mod command;
 mod events;
+mod feed;
 mod messages;
 mod operation;
 mod peer;

@@ -75,6 +75,9 @@ impl Stream {
     }
 
     /// Tells the peer, after what has been sent, that this side has no more. It can still receive.
+    ///
+    /// The stream ends well once both sides have finished. A handler that may yet fail should
+    /// return instead, which finishes it too.
     pub fn finish(&self) {
         self.pipe().finish();
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use futures_lite::future::Boxed;
 
 use super::command::Work;
+use super::feed::Feed;
 use super::operation::{block_on, poll_once};
-use super::subscription::Feed;
 use super::{Peer, Subscription};
 use crate::proto::topic;
 use crate::wire::name::Name;

@@ -125,7 +125,13 @@ impl Core {
     }
 
     /// Returns whether the job has left the line.
-    pub(super) fn retry(&mut self, worker: &mut Worker, connection: ConnectionId, id: Ticket, ticket: Ticket) -> bool {
+    pub(super) fn retry(
+        &mut self,
+        worker: &mut Worker,
+        connection: ConnectionId,
+        id: Ticket,
+        ticket: Ticket,
+    ) -> bool {
         let waiting = self.lines.get_mut(&id).and_then(|line| line.waiting.remove(&ticket));
         let Some(Waiting { job, since, deadline }) = waiting else { return true };
         let left = job.timeout.map(|timeout| timeout.saturating_sub(self.now() - since));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Core, Timer};
 use crate::node::Update;
 use crate::node::command::{Job, Ticket, Work};
-use crate::node::subscription::{Feed, FeedState};
+use crate::node::feed::{Feed, FeedState};
 use crate::{ConnectionId, Error, ErrorKind, SendError, SubscribeOptions, SubscriptionId, Worker};
 
 /// So that a publisher that ends each subscription as soon as it has confirmed it causes no spin.
