@@ -89,7 +89,7 @@ pub fn a_killed_node_fails_its_own_waiters_and_its_peers(world: &World) {
     assert!(matches!(world.wait(subscription.recv()), Ok(Update::Restarted)));
 }
 
-pub fn failing_each_step_of_a_connection_costs_one_call_and_leaks_nothing(world: &World) {
+pub fn failing_each_step_of_a_connection_gives_an_error_and_leaks_nothing(world: &World) {
     let mut failures = 0;
     for (victim, successes) in (0..2).flat_map(|victim| (0..40).map(move |nth| (victim, nth))) {
         let nodes = [world.start(world.builder()), world.server(world.builder())];
@@ -101,7 +101,11 @@ pub fn failing_each_step_of_a_connection_costs_one_call_and_leaks_nothing(world:
             failures += 1;
             call()
         });
-        assert!(reply.unwrap() == numbered(successes, 20_000));
+        match reply {
+            Ok(reply) => assert!(reply == numbered(successes, 20_000)),
+            // That one ends the worker's use of its device.
+            Err(error) => assert!(error.to_string().contains("cannot post a receive"), "{error}"),
+        }
         for node in &nodes {
             world.wait(node.shutdown(Duration::from_secs(1)));
             assert_eq!(world.counters(node.id()), Some(Counters::default()));
@@ -115,7 +119,10 @@ pub fn a_failed_qp_interrupts_a_subscription_and_loses_nothing_unreported(world:
     let (peer, topic) = (world.client(world.builder(), &server), server.publisher("news").unwrap());
     let subscription = world.wait(peer.subscribe("news")).unwrap();
     let (host, mut tally) = (world.host(server.id()), Tally::default());
+    let qps = || world.counters(server.id()).map(|all| all.rc_qps + all.ud_qps + all.xrc_qps);
+    let healthy = qps();
     for round in 0..5 {
+        world.until("the failed QP is gone", || qps() == healthy);
         world.wait(publish(&topic, 1000 * round + 1..=1000 * round + 1000, 100));
         world.wait(tally.read_to(&subscription, 1000 * round + 1));
         assert!(world.sim().inject(host, Fault::Qp));

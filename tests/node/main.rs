@@ -104,7 +104,7 @@ macro_rules! suite {
             faults::lost_multicast_is_reported_without_a_further_publication
             faults::a_partition_fails_every_waiter_and_healing_reports_what_was_missed
             faults::a_killed_node_fails_its_own_waiters_and_its_peers
-            faults::failing_each_step_of_a_connection_costs_one_call_and_leaks_nothing
+            faults::failing_each_step_of_a_connection_gives_an_error_and_leaks_nothing
             faults::a_failed_qp_interrupts_a_subscription_and_loses_nothing_unreported
             flow::more_senders_than_receive_buffers_all_get_through_or_are_refused
             restarts::dials_thin_out_however_the_calls_are_spaced
@@ -133,6 +133,9 @@ macro_rules! suite {
 suite!(shm_rc = Shm, Rc: anywhere threads multicast);
 suite!(shm_ud = Shm, Ud: anywhere threads multicast);
 suite!(shm_xrc = Shm, Xrc: anywhere threads multicast);
+suite!(tcp_rc = Tcp, Rc: anywhere);
+suite!(tcp_ud = Tcp, Ud: anywhere);
+suite!(tcp_xrc = Tcp, Xrc: anywhere);
 suite!(sim_rc = Sim, Rc: anywhere simulated multicast);
 suite!(sim_ud = Sim, Ud: anywhere simulated multicast);
 suite!(sim_xrc = Sim, Xrc: anywhere simulated multicast);

@@ -6,7 +6,7 @@ use futures_lite::future::zip;
 use verbline::{ErrorKind as Kind, Outcome, Peer};
 
 use crate::probes::{failure, numbered};
-use crate::world::{PATIENCE, World};
+use crate::world::{Device, PATIENCE, World};
 
 const LEN: usize = 32 << 10;
 /// What fills an inbox, and the most that windows and backlogs add.
@@ -53,8 +53,7 @@ pub fn messages_arrive_in_order_and_can_be_answered(world: &World) {
 pub fn a_lone_message_is_flushed_and_let_go_with_no_timer_or_further_traffic(world: &World) {
     let (server, peer) = world.pair(crate::wakeups::without_timers(world));
     for len in [8, 5000, 300_000] {
-        let message = numbered(1, len).to_vec();
-        let message = verbline::Bytes::from(message);
+        let message = numbered(1, len);
         world.wait(peer.send(message.clone())).unwrap();
         world.wait(peer.flush()).unwrap();
         world.until("its buffer is the program's again", || message.is_unique());
@@ -102,7 +101,7 @@ pub fn messages_that_a_failed_connection_may_have_lost_are_reported_once(world: 
 
 pub fn a_flush_to_a_peer_that_never_receives_ends_as_stalled(world: &World) {
     let server = world.server(world.builder());
-    let stall = Duration::from_millis(world.scaled(500, 5000));
+    let stall = Duration::from_millis(if world.device == Device::Rdma { 5000 } else { 500 });
     let peer = world.client(world.builder().stall_timeout(stall), &server);
     let stalled = world.wait(async {
         for nth in 0..FILLING.end {

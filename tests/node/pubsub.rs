@@ -159,12 +159,12 @@ pub fn a_subscription_to_a_peer_that_dialled_ends_with_that_connection(world: &W
 pub fn multicast(world: &World, total: u64) -> [Tally; 3] {
     let std::net::IpAddr::V4(own) = crate::world::own_address().ip() else { unreachable!() };
     let ip = Ipv4Addr::from_bits(239 << 24 | own.to_bits() & 0xff_ffff).into();
-    let server = world.server(world.builder().workers(2));
+    let server = world.server(world.builder().no_auth().workers(2));
     let group = world.wait(server.join(world.transport(), ip)).unwrap();
     let topic = server.multicast("ticks", group).unwrap();
     assert_eq!(failure(topic.try_publish(vec![0; 5000])).0, ErrorKind::TooLarge);
     let subscriptions = [true, true, false].map(|member| {
-        let client = world.start(world.builder());
+        let client = world.start(world.builder().no_auth());
         let peer = client.peer(server.local_addr().unwrap());
         let through_group = || world.wait(peer.subscribe("ticks").multicast(group));
         assert_eq!(failure(through_group()).0, ErrorKind::InvalidInput);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use verbline::{Bytes, ErrorKind as Kind, Outcome, Request, Task};
 
-use crate::probes::{Held, Turnstile, failure};
+use crate::probes::{Turnstile, failure};
 use crate::world::{PATIENCE, World, block_on};
 
 pub fn threads_share_one_handle_and_block_on_it(world: &World) {
@@ -146,7 +146,6 @@ pub fn a_reactor_that_the_program_brings_down_takes_its_node_along(world: &World
         }
     }
     let (server, peer) = world.pair(world.builder().workers(2));
-    let _held = Held::serve(&server);
     server.serve_inline("mine", |_: Request| Ok(Bytes::from_owner(Mined))).unwrap();
     let _call = peer.call("mine", "").start();
     assert_eq!(failure(world.wait(server.recv())).0, Kind::Closed);

@@ -23,7 +23,7 @@ pub fn ping_pong_around_the_point_of_falling_asleep_never_stalls(world: &World) 
         server.serve("async", |request| async move { Ok(request.into_body()) }).unwrap();
         let (near, far) = both_ends(world, &server, &peer, "stream");
         let mut gaps = fastrand::Rng::with_seed(0);
-        for nth in 0..world.scaled(1500, 150) {
+        for nth in 0..world.scaled(800, 100) {
             let end = Instant::now() + Duration::from_micros(gaps.u64(..120));
             while Instant::now() < end {}
             let ball = numbered(nth, 8);

@@ -21,6 +21,7 @@ const PROBE_INTERVAL: Duration = Duration::from_micros(200);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     Shm,
+    Tcp,
     Sim,
     Rdma,
 }
@@ -45,16 +46,20 @@ impl World {
     }
 
     pub fn transport(&self) -> Transport {
-        if self.device == Device::Shm { Transport::Shm } else { Transport::Rdma }
+        match self.device {
+            Device::Shm => Transport::Shm,
+            Device::Tcp => Transport::Tcp,
+            Device::Sim | Device::Rdma => Transport::Rdma,
+        }
     }
 
     pub fn options(&self) -> ConnectOptions {
         ConnectOptions::new().qp(self.qp)
     }
 
-    /// Less of everything where the device may be emulated.
-    pub fn scaled(&self, on_software: u64, on_verbs: u64) -> u64 {
-        if self.device == Device::Rdma { on_verbs } else { on_software }
+    /// Less of everything where the device is slow or may be emulated.
+    pub fn scaled(&self, in_memory: u64, otherwise: u64) -> u64 {
+        if matches!(self.device, Device::Shm | Device::Sim) { in_memory } else { otherwise }
     }
 
     pub fn builder(&self) -> NodeBuilder {
