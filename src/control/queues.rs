@@ -78,7 +78,7 @@ impl Lease {
 }
 
 fn end_of(local: &LocalPort, qp: QpNumber, psn: Psn) -> QpEnd {
-    QpEnd { address: local.address, mtu: local.mtu, qp, psn }
+    QpEnd { address: local.address, mtu: local.mtu, qp, psn, max_reads: local.max_reads }
 }
 
 impl Control {

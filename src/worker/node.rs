@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use verbline_transport::Signal;
+use verbline_transport::block::Blocks;
 use verbline_transport::device::{Device, DeviceError};
 use verbline_transport::queue::{Budget, Queue};
 
@@ -47,13 +48,13 @@ impl Parts {
         open_device: impl Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error>,
     ) -> Result<Self, Error> {
         let settings = Arc::new(settings.validated(workers)?);
-        let mut ports = Ports::default();
+        let (mut ports, blocks) = (Ports::default(), Blocks::default());
         let mut queues: Vec<Vec<_>> = (0..workers).map(|_| Vec::new()).collect();
         let wanted =
             |transport: &Transport| settings.transport.is_none_or(|only| only == *transport);
         for transport in Transport::ALL.into_iter().filter(wanted) {
             let opened = open_device(transport, &settings).and_then(|device| {
-                Ok((open_queues(&*device, workers).map_err(Error::device)?, device))
+                Ok((open_queues(&*device, workers, &blocks).map_err(Error::device)?, device))
             });
             let insisted = settings.transport.is_some()
                 || (transport == Transport::Rdma && settings.names_rdma_hardware());
@@ -167,8 +168,12 @@ impl Worker {
     }
 }
 
-fn open_queues(device: &dyn Device, workers: usize) -> Result<Vec<Queue>, DeviceError> {
-    let budget = Budget::fit(device.info(), workers)?;
+fn open_queues(
+    device: &dyn Device,
+    workers: usize,
+    blocks: &Blocks,
+) -> Result<Vec<Queue>, DeviceError> {
+    let budget = Budget::fit_sharing(device.info(), workers, blocks.clone())?;
     let owner = |index| Owner { worker: Some(WorkerIndex(index as u16)), qp: None };
     (0..workers).map(|index| Queue::open(device, &budget, owner(index).context())).collect()
 }

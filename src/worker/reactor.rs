@@ -294,6 +294,7 @@ impl Worker {
                     made_room = true;
                     self.on_sent(port, tag, succeeded);
                 }
+                queue::Event::Transferred { .. } => made_room = true,
                 queue::Event::QpFailed { qp, cause } => {
                     if let Some(&serial) = self.outlets.ports[port.0].serials.get(&qp) {
                         self.on_qp_failed(serial, &cause);

@@ -2,10 +2,12 @@
 //!
 //! This package is internal and has no stable interface: depend on `verbline` instead.
 
+pub mod block;
 mod copy;
 pub mod device;
 mod mailbox;
 mod mapping;
+mod memfd;
 pub mod queue;
 mod random;
 mod signal;

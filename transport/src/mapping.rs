@@ -65,11 +65,16 @@ impl Mapping {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
+
+    /// Whether this process is a forked child of the one that has the mapping.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if !self.is_inherited() {
             // SAFETY: this value owns the range, and pointers into it must not outlive it.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }

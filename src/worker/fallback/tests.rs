@@ -53,6 +53,10 @@ impl Device for Adapter {
         }
     }
 
+    fn domain(&self) -> Arc<dyn device::Domain> {
+        self.0.domain()
+    }
+
     fn create_cq(&self, spec: &CqSpec) -> device::Result<(Cq, Arc<dyn Factory>)> {
         self.0.create_cq(spec)
     }

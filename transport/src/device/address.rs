@@ -161,6 +161,8 @@ pub struct LocalPort {
     pub gid_index: u8,
     /// The active MTU.
     pub mtu: Mtu,
+    /// The most READs that a QP can have in flight, and can serve at once.
+    pub max_reads: u8,
 }
 
 impl LocalPort {
@@ -198,7 +200,7 @@ mod tests {
     fn port(link_layer: LinkLayer, gid: &str) -> LocalPort {
         let gid = gid.parse::<IpAddr>().unwrap().into();
         let address = Address { link_layer, lid: Lid(7), gid, requires_grh: false };
-        LocalPort { address, gid_index: 3, mtu: Mtu::B4096 }
+        LocalPort { address, gid_index: 3, mtu: Mtu::B4096, max_reads: 16 }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::{Completion, CompletionQueue, PostError, QpHandle, RecvRequest, Result};
-use super::{SendRequest, SrqHandle};
+use super::{SendRequest, SrqHandle, TransferRequest};
 use crate::soft::Engine;
 use crate::soft::shm::ShmLinks;
 use crate::soft::tcp::TcpLinks;
@@ -37,6 +37,11 @@ impl CompletionQueue for Cq {
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
         // SAFETY: the caller's promise is the one that the device needs.
         unsafe { dispatch!(&mut self.0, cq => cq.post_send(qp, list)) }
+    }
+
+    unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is the one that the device needs.
+        unsafe { dispatch!(&mut self.0, cq => cq.post_transfer(qp, request)) }
     }
 
     #[inline]

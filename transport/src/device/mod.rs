@@ -10,6 +10,7 @@ mod contact;
 mod cq;
 mod error;
 mod event;
+mod remote;
 mod work;
 
 use std::any::Any;
@@ -29,6 +30,8 @@ pub(crate) use cq::AnyCq;
 pub use cq::Cq;
 pub use error::{DeviceError, PostError, Result};
 pub use event::{AsyncEvent, EventContext, EventKind};
+pub use remote::{Direction, Domain, RegionSpec, Registration, Remote, RemoteKey};
+pub use remote::{Rights, TransferRequest};
 pub use work::{AhHandle, Completion, LocalKey, QpHandle, RecvRequest, SendRequest, Span};
 pub use work::{GRH_LEN, SrqHandle, Status, Target, WrId};
 
@@ -43,6 +46,8 @@ pub struct DeviceInfo {
     pub max_srq_depth: u32,
     /// The most requests in one queue of a QP.
     pub max_qp_depth: u32,
+    /// The longest READ or WRITE.
+    pub max_transfer_len: u32,
     /// Whether XRC QPs and SRQs can be made.
     pub xrc: bool,
     /// Whether UD QPs can join multicast groups.
@@ -70,6 +75,9 @@ pub trait Device: Debug + Send + Sync {
     fn meet(&self, _near: SocketAddr, _peer: SocketAddr) -> Result<Option<Box<dyn Contact>>> {
         Ok(None)
     }
+
+    /// Registers memory for this device. Every call returns the same one.
+    fn domain(&self) -> Arc<dyn Domain>;
 
     /// Makes a CQ, and the factory for everything that completes on it.
     fn create_cq(&self, spec: &CqSpec) -> Result<(Cq, Arc<dyn Factory>)>;
@@ -223,6 +231,14 @@ pub trait CompletionQueue: Send {
     /// must be readable: during the call if inline, and otherwise, unchanged, until the request
     /// is retired, its QP is reset or this CQ is dropped along with the memory's registration.
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError>;
+
+    /// Posts a READ or WRITE, in order with the QP's sends. One that is refused may still be live.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send). The span of a READ belongs to the device, and must
+    /// stay writable, for as long as that of a WRITE must stay unchanged.
+    unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()>;
 
     /// Posts a list of receives to a QP's own queue.
     ///

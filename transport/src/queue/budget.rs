@@ -7,12 +7,18 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{BUFFER_LEN, DRAIN_MARKERS, POLL_BATCH, QpKind};
+use crate::block::Blocks;
 use crate::device::{DeviceError, DeviceInfo, Result};
 
 /// What a worker gets when nothing limits it.
 const AMPLE_PER_WORKER: usize = 256 << 20;
 /// The least that one worker's queue runs in.
 const LEAST_PER_WORKER: usize = 768 << 10;
+
+/// What pools leave for transfers: a 1 MiB exposure and a 1 MiB sink, on any page boundaries.
+const HEADROOM: usize = (2 << 20) + (128 << 10);
+/// Under a lower limit than this, pools need it all.
+const LEAST_WITH_HEADROOM: usize = 8 << 20;
 
 /// What mlx5 pins for each entry of each kind of ring, before rounding up to a power of two.
 pub(super) const CQ_ENTRY_BYTES: usize = 64;
@@ -35,20 +41,28 @@ impl SendSlot {
     const WIDE: Self = Self { inline: 188, pinned: 512 };
 }
 
-/// The pinned bytes that all of a node's pools, CQs and rings on one device may take together.
+/// The pinned bytes that all of a node's pools, rings and transfers on one device may take.
 #[derive(Debug)]
 pub struct Budget {
     /// `None` if the device pins nothing or the process may pin anything.
     limit: Option<usize>,
     used: AtomicUsize,
+    /// The part of that which blocks keep for as long as they live.
+    lasting: AtomicUsize,
     workers: usize,
+    blocks: Blocks,
 }
 
 impl Budget {
     /// A budget for `workers` queues on a device, within the locked-memory limit if it binds.
     pub fn fit(device: &DeviceInfo, workers: usize) -> Result<Arc<Self>> {
+        Self::fit_sharing(device, workers, Blocks::default())
+    }
+
+    /// Like [`fit`](Self::fit), for a node whose devices all recognise the same blocks.
+    pub fn fit_sharing(device: &DeviceInfo, workers: usize, blocks: Blocks) -> Result<Arc<Self>> {
         let limit = || device.lockable_bytes.or_else(lockable_bytes);
-        Self::with_limit(device, device.pins_memory.then(limit).flatten(), workers)
+        Self::new(device, device.pins_memory.then(limit).flatten(), workers, blocks)
     }
 
     /// A budget under a given limit.
@@ -57,12 +71,45 @@ impl Budget {
         limit: Option<usize>,
         workers: usize,
     ) -> Result<Arc<Self>> {
+        Self::new(device, limit, workers, Blocks::default())
+    }
+
+    fn new(
+        device: &DeviceInfo,
+        limit: Option<usize>,
+        workers: usize,
+        blocks: Blocks,
+    ) -> Result<Arc<Self>> {
         let needed = LEAST_PER_WORKER * workers;
         if let Some(limit) = limit.filter(|&limit| limit < needed) {
             let action = format!("pin the {} that Verbline needs on {}", kib(needed), device.name);
             return Err(shortage(action, limit));
         }
-        Ok(Arc::new(Self { limit, used: AtomicUsize::new(0), workers }))
+        Ok(Arc::new(Self { limit, used: 0.into(), lasting: 0.into(), workers, blocks }))
+    }
+
+    /// Makes the blocks that its queues recognise.
+    pub fn blocks(&self) -> &Blocks {
+        &self.blocks
+    }
+
+    /// The most bytes that may be in use, if there is a limit.
+    pub fn limit(&self) -> Option<usize> {
+        self.limit
+    }
+
+    pub(super) fn headroom(&self) -> usize {
+        let limit = self.limit.filter(|&limit| limit >= LEAST_WITH_HEADROOM);
+        limit.map_or(0, |limit| HEADROOM.min(limit - LEAST_PER_WORKER * self.workers))
+    }
+
+    /// For whole pages that a block keeps. Together those get a quarter of the limit, so that
+    /// idle blocks cannot keep out new connections.
+    pub(super) fn charge_lasting(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        let most = self.limit.map_or(usize::MAX, |limit| limit / 4);
+        let mut charge = self.take(bytes, self.headroom()).ok()?;
+        charge.lasting = true;
+        (self.lasting.fetch_add(bytes, Ordering::Relaxed) + bytes <= most).then_some(charge)
     }
 
     /// The bytes in use.
@@ -71,17 +118,32 @@ impl Budget {
     }
 
     pub(super) fn charge(self: &Arc<Self>, bytes: usize, what: &str) -> Result<Charge> {
+        self.charge_sparing(bytes, 0, what)
+    }
+
+    pub(super) fn charge_sparing(
+        self: &Arc<Self>,
+        bytes: usize,
+        spared: usize,
+        what: &str,
+    ) -> Result<Charge> {
         let bytes = bytes.next_multiple_of(rustix::param::page_size());
-        let limit = self.limit.unwrap_or(usize::MAX);
-        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= limit);
-        match self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add) {
-            Ok(_) => Ok(Charge { budget: Arc::clone(self), bytes }),
-            Err(used) => {
-                let action =
-                    format!("pin {} for {what} beside the {} in use", kib(bytes), kib(used));
-                Err(shortage(action, limit))
+        self.take(bytes, spared).map_err(|used| {
+            let mut action =
+                format!("pin {} for {what} beside the {} in use", kib(bytes), kib(used));
+            if spared > 0 {
+                action += &format!(" and the {} kept for transfers", kib(spared));
             }
-        }
+            shortage(action, self.limit.unwrap_or(usize::MAX))
+        })
+    }
+
+    /// Fails with the bytes in use.
+    fn take(self: &Arc<Self>, bytes: usize, spared: usize) -> Result<Charge, usize> {
+        let most = self.limit.map_or(usize::MAX, |limit| limit - spared);
+        let add = |used: usize| used.checked_add(bytes).filter(|&total| total <= most);
+        self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)?;
+        Ok(Charge { budget: Arc::clone(self), bytes, lasting: false })
     }
 
     pub(super) fn charge_ring(
@@ -141,11 +203,15 @@ impl Plan {
 pub(super) struct Charge {
     budget: Arc<Budget>,
     bytes: usize,
+    lasting: bool,
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes, Ordering::Relaxed);
+        if self.lasting {
+            self.budget.lasting.fetch_sub(self.bytes, Ordering::Relaxed);
+        }
     }
 }
 
@@ -175,6 +241,7 @@ mod tests {
             max_cq_entries: 32767,
             max_srq_depth: 32767,
             max_qp_depth: 32768,
+            max_transfer_len: 1 << 30,
             xrc: true,
             multicast: true,
             pins_memory: true,

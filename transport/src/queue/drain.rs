@@ -13,7 +13,7 @@ use std::time::Instant;
 use super::context::{Context, Key, Kind};
 use super::{Event, QpId, Queue, Sweep};
 use crate::device::{
-    CompletionQueue, DeviceError, QpAttributes, QpState, QpType, SendRequest, Span,
+    CompletionQueue, DeviceError, QpAttributes, QpState, QpType, SendRequest, Span, Status,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -237,7 +237,7 @@ impl Queue {
 
     fn finish(&mut self, key: Key, drain: Drain) {
         self.free_markers += u32::from(drain.marker == Marker::Posted);
-        self.retire(key, usize::MAX, false);
+        self.retire(key, usize::MAX, Status::FLUSHED);
         self.senders.remove(key);
         self.qp_count -= 1;
         self.events.push_back(Event::Drained(QpId(key)));

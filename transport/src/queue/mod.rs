@@ -7,11 +7,14 @@ mod budget;
 mod context;
 mod datagram;
 mod drain;
+mod exposure;
+mod pin;
 mod pool;
 mod receive;
 mod send;
 mod supplier;
 mod sweep;
+mod transfer;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -24,6 +27,8 @@ use self::budget::CQ_ENTRY_BYTES;
 pub use self::budget::{Budget, Plan};
 use self::context::{Context, ContextTable, Key, Kind};
 pub use self::datagram::{Datagram, Source};
+pub use self::exposure::Exposure;
+pub(crate) use self::pin::Pinned;
 use self::pool::{BufferIndex, Pool};
 use self::receive::Receiver;
 pub use self::receive::{Received, SrqId};
@@ -31,6 +36,8 @@ pub use self::send::{Destination, QpId, SendBuffer, SendTag};
 use self::send::{List, Sender};
 pub use self::supplier::{Ah, Qp, QpEnd, Srq, Supplier, connect};
 pub use self::sweep::Sweep;
+pub use self::transfer::{Refusal, Refused};
+use crate::block::WriteLease;
 use crate::device::{Completion, CompletionQueue, Cq, CqSpec, Device, DeviceError, EventContext};
 use crate::device::{Purpose, QpAttributes, QpState, Result, Status, WrId};
 
@@ -69,6 +76,16 @@ pub enum Event {
         /// On RC and XRC, that the peer's device has it; on UD, only that it left.
         succeeded: bool,
     },
+    /// A READ or WRITE is over. One that did not succeed may have moved some, all or none of its
+    /// bytes, and its QP has failed.
+    Transferred {
+        /// As given to [`Queue::read`] or [`Queue::write`].
+        tag: SendTag,
+        /// How it ended.
+        status: Status,
+        /// A READ's, whatever the status.
+        sink: Option<WriteLease>,
+    },
     /// A QP takes no more sends, and must be [drained](Queue::drain).
     QpFailed {
         /// Which.
@@ -95,6 +112,14 @@ pub struct Counters {
     pub failed_receives: u64,
     /// Drains that ended with a reset.
     pub drains_cut_short: u64,
+    /// READs that were posted.
+    pub reads: u64,
+    /// The bytes that they asked for.
+    pub read_bytes: u64,
+    /// WRITEs that were posted.
+    pub writes: u64,
+    /// The bytes that they carried.
+    pub written_bytes: u64,
 }
 
 /// Where a queue's resources are.
@@ -106,6 +131,8 @@ pub struct Census {
     pub send_buffers_in_use: usize,
     /// Sends that are reserved or outstanding, and markers that are.
     pub send_slots_in_use: usize,
+    /// READs and WRITEs whose memory is with the device.
+    pub transfers: usize,
     /// Receive buffers that exist.
     pub receive_buffers: usize,
     /// Those of them that are in an SRQ, or have a completion waiting.
@@ -152,7 +179,15 @@ impl Queue {
         let cq_ring = budget.charge_ring(entries + 1, CQ_ENTRY_BYTES, "a CQ")?;
         let send_memory = plan.send_buffers as usize * BUFFER_LEN;
         let (cq, factory) = device.create_cq(&CqSpec { entries, send_memory, context })?;
-        let supplier = Supplier { factory, budget: Arc::clone(budget), plan, _cq_ring: cq_ring };
+        let supplier = Supplier {
+            factory,
+            domain: device.domain(),
+            pins_memory: device.info().pins_memory,
+            max_transfer_len: device.info().max_transfer_len,
+            budget: Arc::clone(budget),
+            plan,
+            _cq_ring: cq_ring,
+        };
         let mut send_pool = Pool::new(Purpose::Send, BUFFER_LEN);
         let free_buffers = send_pool.grow(plan.send_buffers, &supplier)?.rev().collect();
         let list = List::new(cq.posts_are_costly());
@@ -318,6 +353,7 @@ impl Queue {
             qps: self.qp_count,
             send_buffers_in_use: self.send_pool.len() as usize - self.free_buffers.len(),
             send_slots_in_use: self.plan().send_budget as usize - self.free_slots + markers,
+            transfers: self.senders.owners().map(|each| each.transfers.len()).sum(),
             receive_buffers: self.receivers.owners().map(|each| each.pool.len() as usize).sum(),
             receives_posted: self.receivers.owners().map(Receiver::posted).sum(),
         }

@@ -86,7 +86,8 @@ impl Pool {
         supplier: &Supplier,
     ) -> Result<impl DoubleEndedIterator<Item = BufferIndex> + use<>> {
         let (first, buffer_len) = (self.len(), self.buffer_len as usize);
-        let (memory, charge) = supplier.allocate(count as usize * buffer_len, self.purpose)?;
+        let (memory, charge) =
+            supplier.allocate(count as usize * buffer_len, self.purpose, first == 0)?;
         let (base, key) = (memory.bytes().cast::<u8>(), memory.key());
         self.buffers.extend((0..count as usize).map(|nth| {
             // SAFETY: the memory is `count` buffers long.

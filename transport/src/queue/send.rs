@@ -10,6 +10,7 @@ use super::context::{Context, INDEX_MASK, Key, Kind};
 use super::drain::Phase;
 use super::pool::{BufferIndex, Holder, Loan};
 use super::supplier::{Ah, QKEY, Qp, Supplier};
+use super::transfer::Held;
 use super::{Event, Queue};
 use crate::device::{CompletionQueue, DeviceError, QpHandle, QpNumber, Result, SendRequest, Span};
 use crate::device::{SrqNumber, Status, Target, WrId};
@@ -77,10 +78,18 @@ impl SendBuffer {
 }
 
 pub(super) struct Outstanding {
-    tag: SendTag,
-    /// `None` if the device copied the payload during the post.
-    buffer: Option<BufferIndex>,
-    _ah: Option<Arc<Ah>>,
+    pub tag: SendTag,
+    pub cargo: Cargo,
+    pub _ah: Option<Arc<Ah>>,
+}
+
+/// What the device has until a request is retired.
+pub(super) enum Cargo {
+    /// It copied the payload during the post.
+    Nothing,
+    Buffer(BufferIndex),
+    /// The oldest of the QP's `transfers`.
+    Transfer,
 }
 
 pub(super) struct Sender {
@@ -88,19 +97,20 @@ pub(super) struct Sender {
     pub phase: Phase,
     max_inline: u32,
     /// Slots and buffers that it holds, reservations included, and the most slots that it may.
-    slots: u32,
+    pub slots: u32,
     buffers: u32,
     max_slots: u32,
     pub outstanding: VecDeque<Outstanding>,
     /// The sequence number of the first in `outstanding`.
     oldest: u32,
     pub qp: Arc<Qp>,
+    pub transfers: VecDeque<Held>,
 }
 
 impl Sender {
     /// A broken queue takes nothing: the buffers that it has freed may still be read.
     #[inline(always)]
-    fn has_slot(&self, free_slots: usize, failure: &Option<DeviceError>) -> bool {
+    pub fn has_slot(&self, free_slots: usize, failure: &Option<DeviceError>) -> bool {
         matches!(self.phase, Phase::Active)
             && failure.is_none()
             && self.slots < self.max_slots
@@ -108,7 +118,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn next_wr_id(&self, owner: Key) -> WrId {
+    pub fn next_wr_id(&self, owner: Key) -> WrId {
         let index = self.oldest.wrapping_add(self.outstanding.len() as u32);
         Context { kind: Kind::Send, owner, index }.encode()
     }
@@ -160,6 +170,7 @@ impl Queue {
             outstanding: VecDeque::with_capacity(max_slots as usize),
             oldest: FIRST_SEQUENCE,
             qp,
+            transfers: VecDeque::new(),
         };
         let full = || DeviceError::exhausted("add a QP", "the context table is full");
         let key = self.senders.insert(sender).ok_or_else(full)?;
@@ -224,8 +235,8 @@ impl Queue {
             self.list.inlined.push(index);
         }
         let wr_id = sender.next_wr_id(owner);
-        let buffer = (!inline).then_some(index);
-        sender.outstanding.push_back(Outstanding { tag, buffer, _ah: ah });
+        let cargo = if inline { Cargo::Nothing } else { Cargo::Buffer(index) };
+        sender.outstanding.push_back(Outstanding { tag, cargo, _ah: ah });
         self.list.qp = Some(owner);
         self.list.bytes += len;
         self.list.requests.push(SendRequest {
@@ -275,7 +286,7 @@ impl Queue {
         // SAFETY: the sender keeps the QP alive, and from here on the address handle, both checked
         // to be this CQ's. The payload is only read, and only during the call.
         let outcome = unsafe { self.cq.post_send(sender.handle, &[request]) };
-        sender.outstanding.push_back(Outstanding { tag, buffer: None, _ah: ah.cloned() });
+        sender.outstanding.push_back(Outstanding { tag, cargo: Cargo::Nothing, _ah: ah.cloned() });
         sender.slots += 1;
         self.free_slots -= 1;
         self.counters.posts += 1;
@@ -336,23 +347,34 @@ impl Queue {
         }
         // After a failure the silent ones before it count as failed too: a device need not
         // report each unsignalled send that it flushes.
-        self.retire(owner, count, status == Status::SUCCESS);
+        self.retire(owner, count, status);
     }
 
-    /// Ends a QP's oldest `count` sends, which the device must have finished with.
+    /// Ends a QP's oldest `count` sends, which the device must have finished with. `status` is
+    /// that of the last.
     #[inline]
-    pub(super) fn retire(&mut self, owner: Key, count: usize, succeeded: bool) {
-        for _ in 0..count {
+    pub(super) fn retire(&mut self, owner: Key, count: usize, status: Status) {
+        let succeeded = status == Status::SUCCESS;
+        for later in (0..count).rev() {
             let Some(sender) = self.senders.get_mut(owner) else { return };
-            let Some(Outstanding { tag, buffer, .. }) = sender.outstanding.pop_front() else {
+            let Some(Outstanding { tag, cargo, .. }) = sender.outstanding.pop_front() else {
                 return;
             };
             sender.oldest = sender.oldest.wrapping_add(1);
             sender.slots -= 1;
             self.free_slots += 1;
-            if let Some(index) = buffer {
-                sender.buffers -= 1;
-                self.free_buffer(index);
+            match cargo {
+                Cargo::Nothing => {}
+                Cargo::Buffer(index) => {
+                    sender.buffers -= 1;
+                    self.free_buffer(index);
+                }
+                Cargo::Transfer => {
+                    let status = if succeeded || later == 0 { status } else { Status::FLUSHED };
+                    let held = sender.transfers.pop_front();
+                    self.events.extend(held.map(|held| held.finish(tag, status)));
+                    continue;
+                }
             }
             self.counters.flushed_sends += u64::from(!succeeded);
             self.events.push_back(Event::Sent { tag, succeeded });

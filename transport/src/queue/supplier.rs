@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::{Budget, Charge, Plan, SRQ_SLOT_BYTES, SendSlot};
 use super::{Destination, QpKind};
+use crate::block::Blocks;
 use crate::device::{
-    AckTimeout, Address, AddressHandle, AhHandle, DeviceError, EventContext, Factory,
+    AckTimeout, Address, AddressHandle, AhHandle, DeviceError, Domain, EventContext, Factory,
 };
 use crate::device::{LocalPort, Membership, Memory, Mtu, Path, Psn, Purpose, QKey, QpAttributes};
 use crate::device::{QpNumber, QpSpec, QpState, QpType, QueuePair, Receives, Result, Retries};
@@ -38,6 +39,8 @@ pub struct QpEnd {
     pub qp: QpNumber,
     /// The first sequence number that it sends.
     pub psn: Psn,
+    /// That port's [`LocalPort::max_reads`].
+    pub max_reads: u8,
 }
 
 /// Takes a new RC or XRC QP to RTS, connected to `remote`. `psn` is its own first.
@@ -49,23 +52,43 @@ pub fn connect(
     remote: &QpEnd,
 ) -> Result<()> {
     let (path, mtu) = (local.path_to(&remote.address), local.mtu.min(remote.mtu));
-    qp.modify(&QpAttributes::init_connected())?;
-    qp.modify(&QpAttributes::ready_to_receive(
-        qp_type, path, mtu, remote.qp, remote.psn, RNR_TIMER,
-    ))?;
-    qp.modify(&QpAttributes::ready_to_send(qp_type, psn, RETRIES))
+    // Both ends come to the same number, and adapters round any but a power of two differently.
+    let reads: u8 = 1 << local.max_reads.min(remote.max_reads).max(1).ilog2();
+    // That opens nothing by itself: only an exposure has remote rights.
+    let remote_access = Some(qp_type != QpType::XrcSend);
+    qp.modify(&QpAttributes { remote_access, ..QpAttributes::init_connected() })?;
+    let rtr = QpAttributes::ready_to_receive(qp_type, path, mtu, remote.qp, remote.psn, RNR_TIMER);
+    qp.modify(&QpAttributes {
+        max_dest_rd_atomic: rtr.max_dest_rd_atomic.and(Some(reads)),
+        ..rtr
+    })?;
+    let rts = QpAttributes::ready_to_send(qp_type, psn, RETRIES);
+    qp.modify(&QpAttributes { max_rd_atomic: rts.max_rd_atomic.and(Some(reads)), ..rts })
 }
 
 /// The control-plane side of a [`Queue`](super::Queue).
 #[derive(Debug)]
 pub struct Supplier {
     pub(super) factory: Arc<dyn Factory>,
+    pub(super) domain: Arc<dyn Domain>,
+    pub(super) pins_memory: bool,
+    pub(super) max_transfer_len: u32,
     pub(super) budget: Arc<Budget>,
     pub(super) plan: Plan,
     pub(super) _cq_ring: Charge,
 }
 
 impl Supplier {
+    /// Makes the blocks that this queue recognises.
+    pub fn blocks(&self) -> &Blocks {
+        self.budget.blocks()
+    }
+
+    /// The longest READ or WRITE.
+    pub fn max_transfer_len(&self) -> usize {
+        self.max_transfer_len as usize
+    }
+
     /// Makes an empty SRQ for QPs of one kind.
     pub fn create_srq(self: &Arc<Self>, kind: QpKind, context: EventContext) -> Result<Arc<Srq>> {
         let depth = self.plan.srq_depth;
@@ -133,8 +156,11 @@ impl Supplier {
         &self,
         len: usize,
         purpose: Purpose,
+        is_first: bool,
     ) -> Result<(Box<dyn Memory>, Charge)> {
-        let charge = self.budget.charge(len, "buffers")?;
+        // A pool can do without growing, and then leaves room for transfers.
+        let spared = if is_first { 0 } else { self.budget.headroom() };
+        let charge = self.budget.charge_sparing(len, spared, "buffers")?;
         Ok((self.factory.allocate(len, purpose)?, charge))
     }
 }

@@ -10,16 +10,22 @@ use parking_lot::Mutex;
 
 use super::Engine;
 use super::adapter::{Claim, Resource};
+use super::grants::SoftDomain;
 use super::link::{Endpoint, Fabric, Links, Slot, destination};
 use super::objects::{SoftAh, SoftMemory, SoftQp, SoftSrq, XrcRecvQp};
+use super::operation::MAX_TRANSFER;
 use super::shared::{Command, DeviceState, NewQp, Numbers, QpStatus};
 use crate::Mailbox;
 use crate::device::{Address, AddressHandle, AsyncEvent, Contact, Cq, CqSpec, Device, DeviceError};
-use crate::device::{DeviceInfo, EventContext, Factory, LocalPort, Memory, Mtu, Path, Purpose};
+use crate::device::{
+    DeviceInfo, Domain, EventContext, Factory, LocalPort, Memory, Mtu, Path, Purpose,
+};
 use crate::device::{QpSpec, QpType, QueuePair, Receives, Result, SharedReceiveQueue, SrqSpec};
 use crate::mapping::Mapping;
 
 pub(super) const MTU: Mtu = Mtu::B4096;
+/// An engine takes more, so this only keeps the far end from choosing less.
+pub(super) const MAX_READS: u8 = 16;
 const MAX_CQ_ENTRIES: u32 = 1 << 20;
 const MAX_SRQ_DEPTH: u32 = 1 << 17;
 const MAX_QP_DEPTH: u32 = 1 << 14;
@@ -40,6 +46,7 @@ pub(super) struct Context<F> {
 #[derive(Debug)]
 pub(super) struct SoftDevice<F> {
     pub context: Arc<Context<F>>,
+    domain: Arc<SoftDomain<F>>,
 }
 
 impl<F: Fabric> SoftDevice<F> {
@@ -49,6 +56,7 @@ impl<F: Fabric> SoftDevice<F> {
             max_cq_entries: MAX_CQ_ENTRIES,
             max_srq_depth: MAX_SRQ_DEPTH,
             max_qp_depth: MAX_QP_DEPTH,
+            max_transfer_len: MAX_TRANSFER as u32,
             xrc: true,
             multicast: true,
             pins_memory: false,
@@ -59,6 +67,7 @@ impl<F: Fabric> SoftDevice<F> {
         let state = DeviceState::new(fabric.address().gid, fabric.habits(), move || {
             announcer.wake_device()
         });
+        let domain = SoftDomain { fabric: Arc::clone(&fabric), grants: Arc::clone(&state.grants) };
         let context = Context {
             fabric,
             state: Arc::new(state),
@@ -67,7 +76,7 @@ impl<F: Fabric> SoftDevice<F> {
             info,
             endpoints: Mutex::default(),
         };
-        Self { context: Arc::new(context) }
+        Self { context: Arc::new(context), domain: Arc::new(domain) }
     }
 }
 
@@ -78,7 +87,12 @@ impl<F: Fabric> Device for SoftDevice<F> {
 
     fn local_port(&self, _near: Option<IpAddr>) -> Result<LocalPort> {
         let address = self.context.fabric.address();
-        Ok(LocalPort { address, gid_index: 0, mtu: self.context.state.habits.mtu })
+        Ok(LocalPort {
+            address,
+            gid_index: 0,
+            mtu: self.context.state.habits.mtu,
+            max_reads: MAX_READS,
+        })
     }
 
     fn check_reach(&self, _local: &LocalPort, remote: &Address) -> Result<()> {
@@ -87,6 +101,10 @@ impl<F: Fabric> Device for SoftDevice<F> {
 
     fn meet(&self, near: SocketAddr, peer: SocketAddr) -> Result<Option<Box<dyn Contact>>> {
         Arc::clone(&self.context.fabric).meet(near, peer)
+    }
+
+    fn domain(&self) -> Arc<dyn Domain> {
+        Arc::clone(&self.domain) as _
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<(Cq, Arc<dyn Factory>)> {
@@ -242,7 +260,7 @@ fn check_size(what: &str, size: u32, limit: u32) -> Result<()> {
 }
 
 fn take_slot(slots: &Mutex<Numbers>, what: &str) -> Result<Slot> {
-    const SLOTS: u32 = 1 << 16;
+    const SLOTS: u32 = Slot::RESPONSES.0 as u32;
     let slot = slots.lock().take(SLOTS).map(Slot::of);
     slot.ok_or_else(|| {
         DeviceError::exhausted(format!("create {what}"), format!("all {SLOTS} are in use"))

@@ -10,6 +10,7 @@ use super::Engine;
 use super::adapter::{Claim, Habits, Resource};
 use super::device::MTU;
 use super::multicast::{Member, Subscriber};
+use super::operation::{Loan, Operation};
 use crate::device::{Address, Completion, Cq, DeviceInfo, GRH_LEN, Gid, Lid, Mtu, Path, QpNumber};
 use crate::device::{Contact, Result, RnrTimer, Span, SrqNumber};
 use crate::mapping::Mapping;
@@ -48,6 +49,9 @@ impl Endpoint {
 pub(crate) struct Slot(pub u16);
 
 impl Slot {
+    /// No queue's. It tags an engine's answers to READs.
+    pub const RESPONSES: Self = Self(u16::MAX);
+
     pub fn of(queue_number: u32) -> Self {
         Self(queue_number as u16)
     }
@@ -144,12 +148,16 @@ pub(crate) enum Verdict {
     Unreachable,
     /// Too long for its buffer, or for an XRC SRQ that does not exist.
     Invalid,
+    /// No such key, range or right.
+    Denied,
+    /// The payload lies in a file that the receiver does not have mapped. The next try copies it.
+    Unmapped,
 }
 
 impl Verdict {
     /// Whether the packet will be sent again, so that later ones must not overtake it.
     pub fn rewinds(self) -> bool {
-        matches!(self, Self::NoBuffer(_) | Self::NotReady)
+        matches!(self, Self::NoBuffer(_) | Self::NotReady | Self::Unmapped)
     }
 }
 
@@ -202,6 +210,8 @@ pub(crate) trait Incoming {
 pub(crate) trait Responder {
     fn accept(&mut self, packet: &impl Incoming) -> Verdict;
 
+    fn accept_transfer(&mut self, packet: &impl Incoming, operation: Operation) -> Verdict;
+
     /// A shorter way to deliver a short packet to an SRQ when nothing is amiss. If it returns
     /// false it has done nothing, and the packet must go to [`accept`](Self::accept).
     ///
@@ -246,6 +256,24 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// The payload must be readable, and at most [`MAX_MESSAGE`] long. If it has a tag and is
     /// longer than [`MAX_INLINE`] it must stay unchanged until its verdict or withdrawal.
     unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal>;
+
+    /// Takes a packet of a READ or WRITE, in order with those of [`send`](Self::send). It has a
+    /// tag, and is never completed without a verdict.
+    ///
+    /// # Safety
+    ///
+    /// The payload must be at most [`MAX_TRANSFER`](super::operation::MAX_TRANSFER) long, and
+    /// readable and unchanged until the next [`announce`](Self::announce). With a loan, it must
+    /// stay unchanged until its verdict or withdrawal, or until the stamp is gone.
+    unsafe fn send_transfer(
+        &mut self,
+        _packet: &Outgoing<'_>,
+        _operation: Operation,
+        _loan: Option<Loan<'_>>,
+        _hint: &mut LinkHint,
+    ) -> Result<(), Refusal> {
+        Err(Refusal::Unreachable)
+    }
 
     /// See [`CompletionQueue::expect_send`](crate::device::CompletionQueue::expect_send).
     fn expect_send(&self) {}
@@ -348,6 +376,12 @@ pub(crate) trait Fabric: Debug + Send + Sync + 'static {
 
     fn habits(&self) -> Habits {
         Habits::default()
+    }
+
+    /// What the device's remote keys are made from.
+    fn secret(&self) -> std::io::Result<u128> {
+        let mut bytes = [0; 16];
+        crate::fill_random(&mut bytes).map(|()| u128::from_ne_bytes(bytes))
     }
 
     /// Asked before a call that makes nothing.

@@ -6,9 +6,11 @@
 mod adapter;
 mod device;
 mod engine;
+mod grants;
 mod link;
 mod multicast;
 mod objects;
+mod operation;
 mod shared;
 pub mod shm;
 #[cfg(feature = "sim")]

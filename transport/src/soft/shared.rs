@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::adapter::Habits;
+use super::grants::Grants;
 use super::link::{Route, Slot, Verdict};
 use super::multicast::{Group, Ticket};
 use crate::device::{AsyncEvent, EventContext, EventKind, Gid, Psn, QpAttributes, QpNumber};
@@ -42,6 +43,7 @@ pub(super) struct DeviceState {
     pub gid: Gid,
     pub habits: Habits,
     pub xrc_recv_qps: Mutex<BTreeMap<Slot, Arc<QpStatus>>>,
+    pub grants: Arc<Grants>,
     events: Mutex<VecDeque<AsyncEvent>>,
     announce_event: Box<dyn Fn() + Send + Sync>,
 }
@@ -57,6 +59,7 @@ impl DeviceState {
             gid,
             habits,
             xrc_recv_qps: Mutex::default(),
+            grants: Arc::default(),
             events: Mutex::default(),
             announce_event,
         }
@@ -99,6 +102,7 @@ const STATES: [QpState; 6] = {
 };
 const STATE_MASK: u64 = 0x7;
 const DESTROYED: u64 = 0x8;
+const REMOTE_ACCESS: u64 = 0x10;
 const RNR_SHIFT: u32 = 8;
 const PEER_SHIFT: u32 = 16;
 
@@ -119,6 +123,9 @@ impl QpStatus {
     pub fn apply(&self, attributes: &QpAttributes) -> QpState {
         let change = |mut word: u64| {
             word = word & !STATE_MASK | attributes.state as u64;
+            if let Some(allowed) = attributes.remote_access {
+                word = word & !REMOTE_ACCESS | if allowed { REMOTE_ACCESS } else { 0 };
+            }
             if let Some(timer) = attributes.min_rnr_timer {
                 word = word & !(0xff << RNR_SHIFT) | u64::from(timer.0) << RNR_SHIFT;
             }
@@ -155,6 +162,10 @@ impl QpStatus {
 
     pub fn is_destroyed(&self) -> bool {
         self.word.load(Ordering::Acquire) & DESTROYED != 0
+    }
+
+    pub fn allows_remote_access(&self) -> bool {
+        self.word.load(Ordering::Acquire) & REMOTE_ACCESS != 0
     }
 
     /// Whether this connected QP takes a packet.

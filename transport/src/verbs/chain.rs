@@ -5,7 +5,8 @@ use std::ptr::{NonNull, null_mut};
 
 use super::abi::*;
 use super::owned::Outcome;
-use crate::device::{DeviceError, PostError, RecvRequest, SendRequest, Span, Target};
+use crate::device::{DeviceError, Direction, PostError, RecvRequest, SendRequest, Span};
+use crate::device::{Target, TransferRequest};
 
 /// The most requests in one call of the provider. A longer list takes several calls.
 const LINKS: usize = 64;
@@ -158,6 +159,32 @@ impl<W> Drop for Chain<W> {
     fn drop(&mut self) {
         // SAFETY: `new` leaked this box, and nothing else frees it.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Posts a READ or WRITE by itself, which leaves the chain's links as sends.
+///
+/// # Safety
+///
+/// `post` must be the function of the living `qp`, and the request valid for it.
+pub(super) unsafe fn post_transfer(
+    post: Post<ibv_qp, ibv_send_wr>,
+    qp: *mut ibv_qp,
+    request: &TransferRequest<'_>,
+) -> Result<(), DeviceError> {
+    let TransferRequest { wr_id, direction, span, remote, target, .. } = *request;
+    let (mut wr, mut sge) = (ibv_send_wr::default(), ibv_sge::default());
+    wr.fill(&mut sge, &SendRequest { wr_id, span, target, signalled: true, inline: false });
+    wr.sg_list = &raw mut sge;
+    wr.wr.rdma = send_wr_rdma { remote_addr: remote.address, rkey: remote.key.0 };
+    wr.opcode = match direction {
+        Direction::Read => IBV_WR_RDMA_READ,
+        Direction::Write => IBV_WR_RDMA_WRITE,
+    };
+    // SAFETY: the caller answers for the QP and the span, and the provider keeps no pointer.
+    match unsafe { post(qp, &mut wr, &mut null_mut()) } {
+        0 => Ok(()),
+        status => Err(refusal("post a transfer", status)),
     }
 }
 

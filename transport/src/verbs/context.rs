@@ -14,6 +14,9 @@ use super::port::Port;
 use super::xrc::Xrc;
 use crate::device::{DeviceError, DeviceInfo, Result};
 
+/// More READs in flight gain nothing, and each takes room in the adapter for every QP.
+const MAX_READS: u32 = 16;
+
 /// A device that is open, with no port chosen yet.
 #[derive(Debug)]
 pub(super) struct Adapter {
@@ -21,6 +24,8 @@ pub(super) struct Adapter {
     pub verbs: Verbs,
     pub name: String,
     pub sysfs: PathBuf,
+    /// Known once it belongs to a [`Context`].
+    pub max_reads: u8,
 }
 
 impl Adapter {
@@ -36,7 +41,7 @@ impl Adapter {
         let context =
             unsafe { Owned::new(|| (verbs.ibv_open_device)(device), verbs.ibv_close_device) };
         let context = context.map_err(|error| open_error(&name, &node, error))?;
-        Ok(Self { context, verbs, name, sysfs: sysfs.into() })
+        Ok(Self { context, verbs, name, sysfs: sysfs.into(), max_reads: 0 })
     }
 
     pub fn as_ptr(&self) -> *mut ibv_context {
@@ -95,7 +100,7 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub fn new(adapter: Adapter, attr: &ibv_device_attr, port: Port) -> Result<Self> {
+    pub fn new(mut adapter: Adapter, attr: &ibv_device_attr, port: Port) -> Result<Self> {
         let verbs = &adapter.verbs;
         let failed = |error| DeviceError::os(format!("prepare {}", adapter.name), error);
         set_nonblocking(adapter.event_descriptor()).map_err(failed)?;
@@ -110,11 +115,14 @@ impl Context {
             max_cq_entries: count(attr.max_cqe),
             max_srq_depth: count(attr.max_srq_wr),
             max_qp_depth: count(attr.max_qp_wr),
+            max_transfer_len: port.attributes(&adapter)?.max_msg_sz,
             xrc: xrc.is_some(),
             multicast: attr.max_mcast_grp > 0,
             pins_memory: true,
             lockable_bytes: None,
         };
+        adapter.max_reads =
+            count(attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom)).min(MAX_READS) as u8;
         let (inline_limits, cqs_made) = Default::default();
         Ok(Self { xrc, pd, adapter, port, info, inline_limits, cqs_made })
     }

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::abi::*;
-use super::chain::Chain;
+use super::chain::{Chain, post_transfer};
 use super::context::Context;
 use super::memory::ring_error;
 use super::owned::{Outcome, Owned, set_nonblocking, take_event, user_pointer};
+use crate::device::TransferRequest;
 use crate::device::{Completion, CompletionQueue, CqSpec, DeviceError, Lid, PostError, QpHandle};
 use crate::device::{QpNumber, RecvRequest, Result, SendRequest, SrqHandle, Status, Target, WrId};
 
@@ -128,6 +129,18 @@ impl CompletionQueue for VerbsCq {
             return Err(PostError { posted: suitable, cause });
         }
         Ok(())
+    }
+
+    unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()> {
+        let qp = with_exposed_provenance_mut::<ibv_qp>(qp.0);
+        // SAFETY: the caller keeps the QP alive, and its type never changes.
+        let qp_type = unsafe { (*qp).qp_type };
+        if qp_type == IBV_QPT_UD || qp_type != sender_type(&request.target) {
+            let cause = "it takes an RC or XRC QP, and a target to suit";
+            return Err(DeviceError::invalid("post a transfer", cause));
+        }
+        // SAFETY: the caller answers for the QP and the span.
+        unsafe { post_transfer(self.provider.post_send, qp, request) }
     }
 
     #[inline]

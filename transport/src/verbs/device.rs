@@ -8,15 +8,22 @@ use std::sync::Arc;
 use super::abi::*;
 use super::context::Context;
 use super::cq::{CqObject, VerbsCq};
+use super::domain::VerbsDomain;
 use super::factory::VerbsFactory;
 use super::gid;
 use super::owned::take_event;
 use super::qp::Qp;
 use crate::device::{Address, AnyCq, AsyncEvent, Cq, CqSpec, Device, DeviceError, DeviceInfo};
-use crate::device::{EventContext, EventKind, Factory, LocalPort, QueuePair, Result};
+use crate::device::{Domain, EventContext, EventKind, Factory, LocalPort, QueuePair, Result};
 
 #[derive(Debug)]
-pub(super) struct VerbsDevice(pub Arc<Context>);
+pub(super) struct VerbsDevice(Arc<Context>, Arc<VerbsDomain>);
+
+impl VerbsDevice {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self(Arc::clone(&context), Arc::new(VerbsDomain(context)))
+    }
+}
 
 impl Device for VerbsDevice {
     fn info(&self) -> &DeviceInfo {
@@ -29,6 +36,10 @@ impl Device for VerbsDevice {
 
     fn check_reach(&self, local: &LocalPort, remote: &Address) -> Result<()> {
         gid::check_reach(&local.address, remote)
+    }
+
+    fn domain(&self) -> Arc<dyn Domain> {
+        Arc::clone(&self.1) as _
     }
 
     fn create_cq(&self, spec: &CqSpec) -> Result<(Cq, Arc<dyn Factory>)> {

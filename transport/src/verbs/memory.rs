@@ -21,27 +21,46 @@ pub(super) struct Region {
 
 impl Region {
     pub fn allocate(context: &Arc<Context>, len: usize, purpose: Purpose) -> Result<Self> {
-        let action = || format!("register {} on {}", Size(len as u64), context.info.name);
-        let mapping = Mapping::anonymous(len).map_err(|error| DeviceError::os(action(), error))?;
+        let mapping = Mapping::anonymous(len)
+            .map_err(|error| DeviceError::os(registering(context, len), error))?;
         let access = match purpose {
             Purpose::Send => 0,
             Purpose::Receive => IBV_ACCESS_LOCAL_WRITE,
         };
-        let (verbs, start) = (context.verbs(), mapping.start().as_ptr().cast());
+        let bytes = NonNull::slice_from_raw_parts(mapping.start(), len);
         // SAFETY: the range is the mapping, which `Self` drops after the MR, as it does the PD.
-        let mr = unsafe {
-            let register = || (verbs.ibv_reg_mr)(context.pd.as_ptr(), start, len, access);
-            Owned::new(register, verbs.ibv_dereg_mr)
-        };
-        let need = len.next_multiple_of(rustix::param::page_size()) as u64;
-        let mr = mr.map_err(|error| match Allowance::behind(&error) {
-            Some(allowance) if allowance.pinned + need > allowance.limit => {
-                DeviceError::exhausted(action(), allowance.to_string())
-            }
-            _ => DeviceError::os(action(), error),
-        })?;
+        let mr = unsafe { register(context, bytes, access) }?;
         Ok(Self { mr, mapping, _context: context.clone() })
     }
+}
+
+fn registering(context: &Context, len: usize) -> String {
+    format!("register {} on {}", Size(len as u64), context.info.name)
+}
+
+/// # Safety
+///
+/// The bytes and the context must outlive the MR.
+pub(super) unsafe fn register(
+    context: &Context,
+    bytes: NonNull<[u8]>,
+    access: u32,
+) -> Result<Owned<ibv_mr>> {
+    context.adapter.refuse_if_inherited()?;
+    let (verbs, start, len) = (context.verbs(), bytes.as_ptr().cast(), bytes.len());
+    // SAFETY: the caller keeps the bytes and the PD.
+    let mr = unsafe {
+        let register = || (verbs.ibv_reg_mr)(context.pd.as_ptr(), start, len, access);
+        Owned::new(register, verbs.ibv_dereg_mr)
+    };
+    let page = rustix::param::page_size();
+    let need = (bytes.addr().get() % page + len).next_multiple_of(page) as u64;
+    mr.map_err(|error| match Allowance::behind(&error) {
+        Some(allowance) if allowance.pinned + need > allowance.limit => {
+            DeviceError::exhausted(registering(context, len), allowance.to_string())
+        }
+        _ => DeviceError::os(registering(context, len), error),
+    })
 }
 
 impl Memory for Region {

@@ -11,6 +11,7 @@ mod context;
 mod cq;
 mod device;
 mod discovery;
+mod domain;
 mod factory;
 mod gid;
 mod inline;
@@ -49,5 +50,5 @@ pub fn open(options: &Options) -> Result<Arc<dyn Device>> {
         return Err(DeviceError::unsupported("use RDMA", "it needs a 64-bit build"));
     }
     let context = discovery::open(library::Verbs::bind()?, options)?;
-    Ok(Arc::new(device::VerbsDevice(Arc::new(context))))
+    Ok(Arc::new(device::VerbsDevice::new(Arc::new(context))))
 }

@@ -39,14 +39,22 @@ impl Port {
         Self { number, wanted_gid_index, gids: Mutex::default() }
     }
 
-    /// The port as it is now, which must be active.
-    pub fn describe(&self, adapter: &Adapter, near: Option<IpAddr>) -> Result<LocalPort> {
-        let action = || format!("use port {} of {}", self.number, adapter.name);
+    fn action(&self, adapter: &Adapter) -> String {
+        format!("use port {} of {}", self.number, adapter.name)
+    }
+
+    pub fn attributes(&self, adapter: &Adapter) -> Result<ibv_port_attr> {
         let mut attr = ibv_port_attr::default();
         // SAFETY: the context is open, and `attr` is as long as what this export fills.
         unsafe { (adapter.verbs.ibv_query_port)(adapter.as_ptr(), self.number, &mut attr) }
             .into_result()
-            .map_err(|error| DeviceError::os(action(), error))?;
+            .map_err(|error| DeviceError::os(self.action(adapter), error))?;
+        Ok(attr)
+    }
+
+    /// The port as it is now, which must be active.
+    pub fn describe(&self, adapter: &Adapter, near: Option<IpAddr>) -> Result<LocalPort> {
+        let (attr, action) = (self.attributes(adapter)?, || self.action(adapter));
         if let Some(cause) = inactivity(attr.state) {
             return Err(DeviceError::new(libc::ENETDOWN, action(), cause));
         }
@@ -73,6 +81,7 @@ impl Port {
             },
             gid_index: entry.index,
             mtu,
+            max_reads: adapter.max_reads,
         })
     }
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
+use verbline_transport::block::WriteLease;
 use verbline_transport::device::*;
 use verbline_transport::queue::*;
 use verbline_transport::soft::sim::Adapter;
@@ -11,6 +13,9 @@ use verbline_transport::soft::sim::Adapter;
 /// Few, so that senders meet an empty SRQ now and then.
 const BUFFERS_PER_SRQ: u32 = 16;
 pub const SHORTEST: usize = 8;
+
+/// A QP, and where on its far side to go.
+pub type Way = (QpId, Destination);
 
 /// A message that arrived whole.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +38,8 @@ pub struct Host {
     pub failed: BTreeMap<QpId, Box<str>>,
     pub outstanding: BTreeMap<u64, QpId>,
     pub succeeded: BTreeSet<u64>,
+    /// How each READ and WRITE ended, and its sink.
+    pub transferred: BTreeMap<u64, (Status, Option<WriteLease>)>,
     pub arrivals: Vec<Arrival>,
     pub breakdown: Option<DeviceError>,
     /// Whether the rig polls it.
@@ -67,6 +74,7 @@ impl Host {
             failed: BTreeMap::new(),
             outstanding: BTreeMap::new(),
             succeeded: BTreeSet::new(),
+            transferred: BTreeMap::new(),
             arrivals: Vec::new(),
             breakdown: None,
             polled: true,
@@ -80,7 +88,13 @@ impl Host {
     }
 
     pub fn end(&self, qp: QpNumber, psn: Psn) -> QpEnd {
-        QpEnd { address: self.port.address, mtu: self.port.mtu, qp, psn }
+        QpEnd {
+            address: self.port.address,
+            mtu: self.port.mtu,
+            qp,
+            psn,
+            max_reads: self.port.max_reads,
+        }
     }
 
     pub fn adopt(&mut self, qp: Arc<Qp>, context: EventContext) -> Result<QpId> {
@@ -112,6 +126,37 @@ impl Host {
         self.queue.send(buffer, len, to, SendTag(tag));
         self.outstanding.insert(tag, qp);
         Some(tag)
+    }
+
+    /// Returns the READ's tag.
+    pub fn read(
+        &mut self,
+        (qp, from): &Way,
+        sink: WriteLease,
+        remote: Remote,
+    ) -> Result<u64, Refused<WriteLease>> {
+        let tag = self.context().0;
+        self.queue.read(*qp, from, sink, remote, SendTag(tag))?;
+        self.outstanding.insert(tag, *qp);
+        Ok(tag)
+    }
+
+    /// Returns the WRITE's tag.
+    pub fn write(
+        &mut self,
+        (qp, to): &Way,
+        source: Bytes,
+        remote: Remote,
+    ) -> Result<u64, Refused<Bytes>> {
+        let tag = self.context().0;
+        self.queue.write(*qp, to, source, remote, SendTag(tag))?;
+        self.outstanding.insert(tag, *qp);
+        Ok(tag)
+    }
+
+    /// All of a new private block.
+    pub fn sink(&self, len: usize) -> WriteLease {
+        self.queue.supplier().blocks().private(len).unwrap().write(0..len).unwrap()
     }
 
     /// Sends until the queue refuses, and returns the tags.
@@ -161,6 +206,10 @@ impl Host {
             Event::Sent { tag: SendTag(tag), succeeded } => {
                 assert!(self.outstanding.remove(&tag).is_some(), "send {tag} ended twice");
                 self.succeeded.extend(succeeded.then_some(tag));
+            }
+            Event::Transferred { tag: SendTag(tag), status, sink } => {
+                assert!(self.outstanding.remove(&tag).is_some(), "transfer {tag} ended twice");
+                self.transferred.insert(tag, (status, sink));
             }
             Event::QpFailed { qp, cause } => {
                 assert!(self.qps.contains_key(&qp), "a drained QP failed");

@@ -2,10 +2,14 @@
 
 mod adapter;
 mod host;
+mod leases;
 mod mixed;
 mod network;
+mod pinning;
 mod pressure;
+mod revocation;
 mod rig;
+mod transfers;
 
 use verbline_transport::device::Mtu;
 use verbline_transport::soft::sim::{Addressing, Profile};
@@ -21,6 +25,7 @@ macro_rules! on_every_device {
                 pressure::a_stalled_qp_does_not_stop_the_rest
                 pressure::messages_that_arrived_before_a_drain_are_delivered
                 pressure::a_datagram_names_its_sender
+                transfers::a_qp_gets_its_share_and_a_drain_ends_each_transfer_once
             );
         }
     )*};

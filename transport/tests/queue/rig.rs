@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use verbline_transport::block::WriteLease;
 use verbline_transport::device::*;
 use verbline_transport::queue::*;
 use verbline_transport::soft::shm;
 use verbline_transport::soft::sim::{self, Model, Network, Profile};
 
-use crate::host::Host;
+use crate::host::{Host, Way};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -16,6 +17,8 @@ pub struct Rig {
     pub hosts: [Host; 2],
     /// `None` on shared memory.
     pub network: Option<Network>,
+    /// The far ends of [`way`](Self::way)s on XRC.
+    pub xrc_receivers: Vec<Arc<dyn QueuePair>>,
 }
 
 impl Rig {
@@ -34,7 +37,7 @@ impl Rig {
             let device = adapter.as_ref().map_or_else(shm::open, |adapter| Ok(adapter.device()))?;
             Host::new(device, adapter)
         };
-        Self { hosts: [host().unwrap(), host().unwrap()], network }
+        Self { hosts: [host().unwrap(), host().unwrap()], network, xrc_receivers: Vec::new() }
     }
 
     pub fn now(&self) -> Instant {
@@ -97,6 +100,23 @@ impl Rig {
         sender.connect(&a.port, psn, &b.end(receiver.number(), psn))?;
         connect(&*receiver, QpType::XrcRecv, &b.port, psn, &a.end(sender.number(), psn))?;
         Ok((a.adopt(sender, context)?, receiver))
+    }
+
+    /// A new way from the first host to the second.
+    pub fn way(&mut self, kind: QpKind) -> Way {
+        if kind == QpKind::Rc {
+            return (self.rc_pair().unwrap()[0], Destination::Connected);
+        }
+        let (qp, receiver) = self.xrc_pair(0).unwrap();
+        self.xrc_receivers.push(receiver);
+        (qp, Destination::Srq(self.hosts[1].srqs[2].1.number().unwrap()))
+    }
+
+    /// Waits for a transfer of the first host to end.
+    #[track_caller]
+    pub fn outcome(&mut self, tag: u64) -> (Status, Option<WriteLease>) {
+        self.until("a transfer", |[a, _]| a.transferred.contains_key(&tag));
+        self.hosts[0].transferred.remove(&tag).unwrap()
     }
 
     pub fn drain(&mut self, host: usize, qp: QpId) {

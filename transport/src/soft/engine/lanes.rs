@@ -71,13 +71,18 @@ impl Qp {
         // A send that awaits a retry has been refused, which an adapter would not hide either.
         let takes_waiting = self.resume_at.is_none() && self.adopted.len() < MAX_ADOPTED;
         let adoptable = |send: &Wqe| match send.progress {
+            _ if send.is_transfer() => false,
             Progress::InFlight => true,
             Progress::Waiting => takes_waiting,
-            Progress::Done(_) => false,
+            Progress::Accepted | Progress::Done(_) => false,
         };
         let first = self.sends.front().filter(|send| adoptable(send));
         let Some(peer) = first.map(|send| send.peer) else { return };
         for (position, send) in self.sends.iter_mut().enumerate() {
+            if send.peer == peer && send.is_transfer() {
+                // What follows could overtake it, if both had to be sent again.
+                break;
+            }
             if send.peer == peer && adoptable(send) {
                 let span = send.payload.span();
                 // SAFETY: the poster keeps the span readable and unchanged until it completes.

@@ -5,8 +5,10 @@ mod lanes;
 mod queues;
 mod requester;
 mod responder;
+mod responses;
 #[cfg(feature = "sim")]
 mod simulated;
+mod transfers;
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
@@ -18,6 +20,8 @@ use self::lanes::Lanes;
 use self::queues::{Qp, Srq, Table};
 use self::requester::Primed;
 use self::responder::Receiver;
+use self::responses::Responses;
+use self::transfers::Reads;
 use super::device::Home;
 use super::link::{Endpoint, Fabric, Links, Slot, Tag, Verdict};
 use super::multicast::Groups;
@@ -25,6 +29,7 @@ use super::shared::{Command, DeviceState, QpStatus};
 use crate::Mailbox;
 use crate::device::{Completion, CompletionQueue, CqSpec, DeviceError, PostError, QpAttributes};
 use crate::device::{QpHandle, QpNumber, QpState, RecvRequest, Result, SendRequest, SrqHandle};
+use crate::device::{Status, TransferRequest};
 
 /// The shorter an empty poll, the sooner it notices an arrival.
 const POLLS_PER_CHORES: u32 = 16;
@@ -35,6 +40,7 @@ pub(crate) struct Engine<L> {
     /// QPs with sends that no link has taken yet.
     stalled: Vec<Slot>,
     lanes: Lanes,
+    reads: Reads,
     primed: Option<Primed>,
     /// A QP whose finished datagrams wait to be reported, and for how many chores they have.
     unreported: Option<(Slot, u32)>,
@@ -55,8 +61,17 @@ struct Queues {
     xrc_recv_qps: Table<Arc<QpStatus>>,
     groups: Groups,
     completions: Completions,
-    /// QPs that an arriving packet broke, to be flushed once the link lets go.
-    broken: Vec<Slot>,
+    responses: Responses,
+    aftermath: Vec<Aftermath>,
+}
+
+/// What an arriving packet leaves to be done once its link lets go.
+#[derive(Clone, Copy)]
+enum Aftermath {
+    Broken(Slot),
+    ReadEnded(Slot, Status),
+    /// A peer's READ or WRITE came.
+    Transferred,
 }
 
 impl<L: Links> Engine<L> {
@@ -71,13 +86,15 @@ impl<L: Links> Engine<L> {
             xrc_recv_qps: Table::default(),
             groups: Groups::default(),
             completions: Completions::new(spec, Arc::clone(device)),
-            broken: Vec::new(),
+            responses: Responses::default(),
+            aftermath: Vec::new(),
         };
         Self {
             links,
             queues,
             stalled: Vec::with_capacity(64),
             lanes: Lanes::default(),
+            reads: Reads::default(),
             primed: None,
             unreported: None,
             verdicts: Vec::with_capacity(1024),
@@ -98,24 +115,40 @@ impl<L: Links> Engine<L> {
     #[inline(never)]
     fn do_chores(&mut self) {
         self.links.tend();
-        self.fail_broken();
         let promptly = std::mem::take(&mut self.settle_promptly);
         self.settle(promptly);
         self.complete_if_due(promptly);
         if L::WAITS_FOR_POLLS && self.lanes.is_time_to_look(promptly) {
             self.free_blocked_lanes();
         }
+        if self.reads.any() {
+            self.time_out_reads();
+        }
         // After all that settles: no wake-up announces room that a link has already seen.
         if !self.stalled.is_empty() {
             self.resume_stalled();
         }
-        let can_wait = L::WAITS_FOR_POLLS && !L::MAKES_SYSTEM_CALLS && self.stalled.is_empty();
+        if self.queues.responses.any_waiting() || !self.queues.aftermath.is_empty() {
+            self.handle_aftermath();
+        }
+        let is_held_up = !self.stalled.is_empty() || self.queues.responses.any_waiting();
+        let can_wait = L::WAITS_FOR_POLLS && !L::MAKES_SYSTEM_CALLS && !is_held_up;
         self.polls_until_chores = if can_wait { POLLS_PER_CHORES } else { 1 };
     }
 
-    fn fail_broken(&mut self) {
-        while let Some(slot) = self.queues.broken.pop() {
-            self.fail(slot);
+    #[inline(never)]
+    fn handle_aftermath(&mut self) {
+        if self.queues.responses.any_waiting() {
+            self.respond();
+        }
+        while let Some(aftermath) = self.queues.aftermath.pop() {
+            match aftermath {
+                Aftermath::Broken(slot) => self.fail(slot),
+                Aftermath::ReadEnded(slot, status) => self.finish_read(slot, status),
+                Aftermath::Transferred => {}
+            }
+            // Beside a long copy chores cost nothing, and counting polls would put them off.
+            self.expedite();
         }
     }
 
@@ -167,6 +200,8 @@ impl<L: Links> Engine<L> {
         self.links.withdraw(slot);
         self.stalled.retain(|&stalled| stalled != slot);
         self.lanes.forget(slot);
+        self.reads.forget(slot);
+        self.queues.aftermath.retain(|each| !matches!(*each, Aftermath::Broken(qp) if qp == slot));
         self.queues.completions.disown(slot, QpNumber::new(self.queues.endpoint.number(slot)));
     }
 }
@@ -177,6 +212,12 @@ impl<L: Links> CompletionQueue for Engine<L> {
         self.obey_commands();
         // SAFETY: the caller's promise is the one that this needs.
         unsafe { self.enqueue(Slot(qp.0 as u16), list) }
+    }
+
+    unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()> {
+        self.obey_commands();
+        // SAFETY: the caller's promise is the one that this needs.
+        unsafe { self.enqueue_transfer(Slot(qp.0 as u16), request) }
     }
 
     unsafe fn post_recv(&mut self, qp: QpHandle, list: &[RecvRequest]) -> Result<(), PostError> {
@@ -208,6 +249,7 @@ impl<L: Links> CompletionQueue for Engine<L> {
         if !L::WAITS_FOR_POLLS {
             let room = out.len().saturating_sub(self.queues.completions.len());
             self.links.receive(room, &mut Receiver::new(&mut self.queues, &mut [], 0));
+            self.handle_aftermath();
         }
         self.polls_until_chores -= 1;
         if self.polls_until_chores == 0 {
@@ -222,8 +264,8 @@ impl<L: Links> CompletionQueue for Engine<L> {
         let mut receiver = Receiver::new(&mut self.queues, out, taken);
         self.links.receive(len - taken, &mut receiver);
         let filled = receiver.filled;
-        if !self.queues.broken.is_empty() {
-            self.fail_broken();
+        if !self.queues.aftermath.is_empty() {
+            self.handle_aftermath();
         }
         Ok(filled)
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::completions::Completions;
+use super::transfers::Transfer;
 use crate::device::WrId;
 use crate::device::{AckTimeout, Completion, DeviceError, EventContext, Gid, PostError, Psn, QKey};
 use crate::device::{QpAttributes, QpNumber, QpState, QpType, RecvRequest, Retries, Span, Status};
@@ -58,6 +59,8 @@ impl<T> Table<T> {
 pub(super) enum Progress {
     Waiting,
     InFlight,
+    /// A READ that has had its verdict, and not its data.
+    Accepted,
     Done(Status),
 }
 
@@ -74,6 +77,7 @@ pub(super) enum Payload {
     Inline { bytes: [u8; MAX_INLINE], len: u32 },
     Posted(Span),
     Copied(Box<[u8]>),
+    Transfer(Transfer),
 }
 
 impl Payload {
@@ -82,7 +86,7 @@ impl Payload {
             Self::Inline { bytes, len } => {
                 Span { start: bytes.as_mut_ptr(), len: *len, ..Span::EMPTY }
             }
-            Self::Posted(span) => *span,
+            Self::Posted(span) | Self::Transfer(Transfer { span, .. }) => *span,
             Self::Copied(bytes) => {
                 Span { start: bytes.as_mut_ptr(), len: bytes.len() as u32, ..Span::EMPTY }
             }
@@ -97,6 +101,17 @@ pub(super) struct Wqe {
     pub peer: Peer,
     pub route: Route,
     pub payload: Payload,
+}
+
+impl Wqe {
+    #[inline]
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.payload, Payload::Transfer(_))
+    }
+
+    pub fn is_read(&self) -> bool {
+        matches!(&self.payload, Payload::Transfer(transfer) if transfer.is_read())
+    }
 }
 
 /// Retries used since the QP last made progress.

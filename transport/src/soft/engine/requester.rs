@@ -129,9 +129,17 @@ impl<L: Links> Engine<L> {
     fn apply_verdicts(&mut self) {
         for index in 0..self.verdicts.len() {
             let (tag, verdict) = self.verdicts[index];
-            let Some(qp) = self.queues.qps.get_mut(tag.qp) else { continue };
+            let Some(qp) = self.queues.qps.get_mut(tag.qp) else {
+                if tag.qp == Slot::RESPONSES {
+                    self.queues.settle_response(tag, verdict);
+                }
+                continue;
+            };
             let is_first = tag.sequence == qp.first_send && qp.state != QpState::Error;
-            if is_first && verdict == Verdict::Delivered {
+            if is_first
+                && verdict == Verdict::Delivered
+                && !qp.sends.front().is_some_and(Wqe::is_transfer)
+            {
                 qp.attempts = Attempts::default();
                 qp.note_progress(tag.sequence);
                 report(qp, tag.qp, Status::SUCCESS, &mut self.queues.completions);
@@ -145,8 +153,11 @@ impl<L: Links> Engine<L> {
             if qp.send_mut(tag.sequence).is_none_or(|send| send.progress != Progress::InFlight) {
                 continue;
             }
-            let progress = judge(qp, verdict, &self.links);
+            let mut progress = judge(qp, verdict, &self.links);
             if let Some(send) = qp.send_mut(tag.sequence) {
+                if verdict == Verdict::Delivered && send.is_read() {
+                    progress = Progress::Accepted;
+                }
                 send.progress = progress;
             }
             if qp.qp_type == QpType::XrcSend {
@@ -158,6 +169,7 @@ impl<L: Links> Engine<L> {
             match progress {
                 Progress::Done(Status::SUCCESS) => self.complete(tag.qp),
                 Progress::Done(_) => self.fail(tag.qp),
+                Progress::Accepted => self.watch_reads(tag.qp),
                 Progress::Waiting | Progress::InFlight => {}
             }
         }
@@ -199,8 +211,14 @@ impl<L: Links> Engine<L> {
                 let (links, groups) = (&mut self.links, &self.queues.groups);
                 // SAFETY: a payload that is the engine's own is inline or on XRC, and so is copied
                 // at once; the poster of any other keeps it unchanged until it is retired.
-                send.progress =
-                    unsafe { transmit(links, groups, &send.peer, &send.route, span, tag, hint) };
+                send.progress = unsafe {
+                    match &send.payload {
+                        Payload::Transfer(transfer) => {
+                            transfer.transmit(links, (&send.peer, &send.route), tag, hint)
+                        }
+                        _ => transmit(links, groups, &send.peer, &send.route, span, tag, hint),
+                    }
+                };
                 *full = send.progress == Progress::Waiting;
                 waits |= *full;
                 failed = send.progress.is_failure();
@@ -218,7 +236,8 @@ impl<L: Links> Engine<L> {
 
     pub(super) fn next_retry(&self) -> Option<Duration> {
         let due = self.stalled.iter().filter_map(|&slot| self.queues.qps.get(slot)?.resume_at);
-        due.min().map(|at| at.saturating_duration_since(self.links.now()))
+        let wait = due.min().map(|at| at.saturating_duration_since(self.links.now()));
+        wait.into_iter().chain(self.next_read_timeout()).min()
     }
 
     /// A lone datagram is done as soon as it is written. Like reliable sends it is reported in a
@@ -261,6 +280,7 @@ impl<L: Links> Engine<L> {
         let Some(qp) = self.queues.qps.get_mut(slot) else { return };
         self.primed = None;
         self.links.withdraw(slot);
+        self.reads.forget(slot);
         qp.state = QpState::Error;
         qp.resume_at = None;
         qp.adopted.clear();
@@ -307,7 +327,8 @@ fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
             qp.attempts = Attempts::default();
             return Progress::Done(Status::SUCCESS);
         }
-        Verdict::Skipped => return Progress::Waiting,
+        Verdict::Skipped | Verdict::Unmapped => return Progress::Waiting,
+        Verdict::Denied => return Progress::Done(Status::REMOTE_ACCESS),
         Verdict::Unreachable => return Progress::Done(Status::RETRY_EXCEEDED),
         Verdict::Invalid => return Progress::Done(Status::REMOTE_INVALID_REQUEST),
         Verdict::NoBuffer(timer) => {
@@ -335,7 +356,7 @@ fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
 ///
 /// The request's address handle, if any, must be alive and of a software device.
 #[inline(always)]
-unsafe fn address(qp: &Qp, request: &SendRequest) -> Result<(Peer, Route)> {
+pub(super) unsafe fn address(qp: &Qp, request: &SendRequest) -> Result<(Peer, Route)> {
     const ACTION: &str = "post a send";
     if !qp.reached_rts {
         return Err(DeviceError::invalid(ACTION, "the QP has not reached RTS"));

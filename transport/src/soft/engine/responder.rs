@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::Queues;
+use super::{Aftermath, Queues};
 use crate::device::{Completion, EventKind, GRH_LEN, QpAttributes, QpNumber, QpState, QpType};
 use crate::device::{Gid, Lid, RecvRequest, RnrTimer, Status};
 use crate::soft::link::{Endpoint, Incoming, Responder, Service, Slot, Verdict, lid_of_gid};
 use crate::soft::link::{MAX_INLINE, Route, route_header};
+use crate::soft::operation::Operation;
 use crate::soft::shared::QpStatus;
 
 pub(super) struct Receiver<'a> {
@@ -31,6 +32,10 @@ impl Responder for Receiver<'_> {
             Service::Ud => self.accept_datagram(packet),
         };
         outcome.err().unwrap_or(Verdict::Delivered)
+    }
+
+    fn accept_transfer(&mut self, packet: &impl Incoming, operation: Operation) -> Verdict {
+        self.queues.accept_transfer(packet, operation)
     }
 
     #[inline(always)]
@@ -80,7 +85,7 @@ impl Responder for Receiver<'_> {
 impl Queues {
     /// Looks a queue up only if its number is of this endpoint.
     #[inline]
-    fn local(&self, number: u32) -> Option<Slot> {
+    pub(super) fn local(&self, number: u32) -> Option<Slot> {
         (Endpoint::of(number) == self.endpoint).then_some(Slot::of(number))
     }
 
@@ -105,7 +110,7 @@ impl Queues {
 
     /// The verdict on a queue that is not there, or not yet: its creation may be in the mail.
     #[cold]
-    fn missing(&self, otherwise: Verdict) -> Verdict {
+    pub(super) fn missing(&self, otherwise: Verdict) -> Verdict {
         if self.commands.has_mail() { Verdict::NoBuffer(RnrTimer(1)) } else { otherwise }
     }
 
@@ -117,14 +122,24 @@ impl Queues {
     }
 
     #[cold]
-    fn break_qp(&mut self, slot: Slot) {
+    pub(super) fn break_qp(&mut self, slot: Slot) {
         if let Some(qp) = self.qps.get(slot) {
             qp.status.fail();
-            self.broken.push(slot);
+            self.aftermath.push(Aftermath::Broken(slot));
         }
     }
 
-    fn xrc_recv_qp(&mut self, number: QpNumber) -> Result<&Arc<QpStatus>, Verdict> {
+    /// The QP has no CQ, so an event is all that its owner can get.
+    #[cold]
+    pub(super) fn break_xrc_recv_qp(&mut self, number: QpNumber) {
+        if let Ok(qp) = self.xrc_recv_qp(number).cloned()
+            && qp.apply(&QpAttributes::to(QpState::Error)) != QpState::Error
+        {
+            self.device.raise(EventKind::QpAccessError, Some(qp.context));
+        }
+    }
+
+    pub(super) fn xrc_recv_qp(&mut self, number: QpNumber) -> Result<&Arc<QpStatus>, Verdict> {
         if Endpoint::of(number.get()) != Endpoint::XRC_DOMAIN {
             return Err(Verdict::Unreachable);
         }
@@ -164,11 +179,7 @@ impl<'a> Receiver<'a> {
             None => Err(self.queues.missing(Verdict::Invalid)),
         };
         if outcome == Err(Verdict::Invalid) {
-            // The QP has no CQ, so an event is all that its owner can get.
-            let qp = Arc::clone(self.queues.xrc_recv_qp(route.destination)?);
-            if qp.apply(&QpAttributes::to(QpState::Error)) != QpState::Error {
-                self.queues.device.raise(EventKind::QpAccessError, Some(qp.context));
-            }
+            self.queues.break_xrc_recv_qp(route.destination);
         }
         outcome
     }

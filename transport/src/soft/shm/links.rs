@@ -12,10 +12,12 @@ use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::port::{Notice, Station, Watched};
 use super::ring::FreeLine;
+use super::windows::LOOK_EVERY;
 use crate::device::{AnyCq, Cq, Span};
 use crate::soft::Engine;
 use crate::soft::link::Route;
 use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
+use crate::soft::operation::{Loan, Operation};
 
 /// Empty polls after which a ring is left to the bell.
 const DORMANT_AFTER_POLLS: u64 = 2048;
@@ -39,6 +41,8 @@ pub(crate) struct ShmLinks {
     /// Inbound links that are not dormant.
     active: Vec<usize>,
     tendings: u32,
+    /// When to look for peers' blocks to unmap, if any is mapped.
+    next_look: Option<Instant>,
     asleep: bool,
     sleeps: u64,
 }
@@ -56,6 +60,7 @@ impl ShmLinks {
             inbound: Slab::new(),
             active: Vec::new(),
             tendings: 0,
+            next_look: None,
             asleep: false,
             sleeps: 0,
         }
@@ -79,6 +84,32 @@ impl ShmLinks {
         self.by_peer.insert(*peer, index);
         self.awaiting.reserve(self.outbound.len());
         Ok(index)
+    }
+
+    /// Points `hint` at the link to `peer`, which is about to be written.
+    #[inline(always)]
+    fn turn_to(&mut self, peer: &Peer, hint: &mut LinkHint) -> Result<(), Refusal> {
+        if self.outbound.get(hint.0).is_none_or(|link| link.peer != *peer) {
+            hint.0 = self.find_or_dial(&{ *peer })?;
+        }
+        if self.unannounced != Some(hint.0) {
+            self.announce();
+            self.unannounced = Some(hint.0);
+        }
+        Ok(())
+    }
+
+    /// Returns how soon to call it again.
+    fn close_unused_windows(&mut self) -> Option<Duration> {
+        if self.station.mapped.get() == 0 {
+            self.next_look = None;
+            return None;
+        }
+        let now = Instant::now();
+        if self.next_look.take_if(|due| *due <= now).is_some() {
+            self.inbound.iter_mut().for_each(|(_, link)| link.windows.close_unused());
+        }
+        Some(*self.next_look.get_or_insert(now + LOOK_EVERY) - now)
     }
 
     #[inline(always)]
@@ -140,6 +171,7 @@ impl ShmLinks {
 
     #[cold]
     fn sweep(&mut self) {
+        self.close_unused_windows();
         let turn = (self.tendings / SWEEP_EVERY_TENDINGS) as usize;
         self.rouse(turn % self.inbound.capacity().max(1));
         // Backwards, so that a removal moves only entries that have had their turn.
@@ -167,16 +199,25 @@ impl Links for ShmLinks {
     unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal> {
         self.primed = None;
         let published = std::mem::take(&mut self.published);
-        if self.outbound.get(hint.0).is_none_or(|link| link.peer != *packet.peer) {
-            hint.0 = self.find_or_dial(&{ *packet.peer })?;
-        }
-        if self.unannounced != Some(hint.0) {
-            self.announce();
-            self.unannounced = Some(hint.0);
-        }
+        self.turn_to(packet.peer, hint)?;
         // SAFETY: the caller's promise is the one that this needs.
         let outcome =
             unsafe { self.outbound[hint.0].send(packet, published, &self.station.send_memory) };
+        self.list_if_awaiting(hint.0);
+        outcome
+    }
+
+    unsafe fn send_transfer(
+        &mut self,
+        packet: &Outgoing<'_>,
+        operation: Operation,
+        loan: Option<Loan<'_>>,
+        hint: &mut LinkHint,
+    ) -> Result<(), Refusal> {
+        self.primed = None;
+        self.turn_to(packet.peer, hint)?;
+        // SAFETY: the caller's promise is the one that this needs.
+        let outcome = unsafe { self.outbound[hint.0].send_transfer(packet, operation, loan) };
         self.list_if_awaiting(hint.0);
         outcome
     }
@@ -310,7 +351,8 @@ impl Links for ShmLinks {
         if !quiet || awaiting.clone().any(Outbound::has_news) {
             return Some(Duration::ZERO);
         }
-        awaiting.any(Outbound::needs_polling).then_some(Duration::from_millis(1))
+        let for_room = awaiting.any(Outbound::needs_polling).then_some(Duration::from_millis(1));
+        for_room.or_else(|| self.close_unused_windows())
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

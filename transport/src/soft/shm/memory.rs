@@ -1,46 +1,17 @@
-//! The sealed memfds that engines share.
-//!
-//! They have no name in any file system, so nothing is left behind when a process is killed, and
-//! they cannot shrink, so no peer can turn an access into a bus error.
+//! The structures that engines share, each in a sealed memfd.
 
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-
-use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::bell::Bell;
 use super::ring::Ring;
 use crate::mapping::{Access, Mapping};
+use crate::memfd::{adopt, create};
 
 /// Room for payloads that are neither inline nor in send memory. Only what is used is resident.
 pub(super) const SPILL_LEN: usize = 1 << 20;
-
-/// Creates and maps a memfd that peers can map with the given access and no more.
-pub(super) fn create(len: usize, peers: Access) -> io::Result<(OwnedFd, Mapping)> {
-    let file = fs::memfd_create("verbline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::ftruncate(&file, len as u64)?;
-    let mapping = Mapping::shared(file.as_fd(), len, Access::ReadWrite)?;
-    let writes = match peers {
-        Access::ReadOnly => SealFlags::FUTURE_WRITE,
-        Access::ReadWrite => SealFlags::empty(),
-    };
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | writes)?;
-    Ok((file, mapping))
-}
-
-/// Maps the first `len` bytes of what a peer says is such a memfd.
-pub(super) fn adopt(file: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Mapping> {
-    let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-    // Huge pages can run out at the moment they are touched.
-    let ordinary = fs::fstatfs(file)?.f_type == libc::TMPFS_MAGIC;
-    let long_enough = usize::try_from(fs::fstat(file)?.st_size).is_ok_and(|size| size >= len);
-    if !(sealed && ordinary && long_enough) {
-        return Err(io::Error::other("the peer's memory is not a sealed memfd of the agreed size"));
-    }
-    Mapping::shared(file, len, access)
-}
 
 /// A structure that lives at the start of shared memory.
 ///
@@ -96,27 +67,5 @@ impl<T: Layout> std::ops::Deref for Shared<T> {
         // SAFETY: the mapping is page-aligned, long enough and alive, and `Layout` promises the
         // rest.
         unsafe { self.mapping.start().cast().as_ref() }
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn peers_can_read_send_memory_but_not_write_or_shrink_it() {
-        let (file, _mapping) = create(4096, Access::ReadOnly).unwrap();
-        assert!(adopt(file.as_fd(), 4096, Access::ReadOnly).is_ok());
-        assert!(adopt(file.as_fd(), 4096, Access::ReadWrite).is_err());
-        assert!(fs::ftruncate(&file, 0).is_err());
-    }
-
-    #[test]
-    fn memory_that_is_unsealed_or_too_short_is_refused() {
-        let unsealed = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
-        fs::ftruncate(&unsealed, 4096).unwrap();
-        assert!(adopt(unsealed.as_fd(), 4096, Access::ReadOnly).is_err());
-        let (short, _mapping) = create(4096, Access::ReadWrite).unwrap();
-        assert!(adopt(short.as_fd(), 4097, Access::ReadOnly).is_err());
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A link carries one engine's packets to one other engine, whatever QPs they belong to. A short
 //! payload crosses inside its ring record, in one cache line. A longer one is read by the
-//! receiver straight from the sender's send memory, which it has mapped read-only.
+//! receiver straight from the sender's send memory, which it has mapped read-only. So is
+//! the data of a READ or WRITE, from the block that holds it, if that is shareable.
 
 mod bell;
 mod groups;
@@ -16,6 +17,7 @@ mod port;
 mod record;
 mod ring;
 mod socket;
+mod windows;
 
 use std::io;
 use std::sync::Arc;

@@ -19,14 +19,15 @@ use super::bell::Bell;
 use super::groups::Groups;
 use super::inbound::Inbound;
 use super::links::ShmLinks;
-use super::memory::{self, Shared};
+use super::memory::Shared;
 use super::socket::{Hello, Listener, Message, Socket};
+use super::windows::MappedUnits;
 use crate::device::{Address, DeviceError, Gid, LinkLayer, Result};
 use crate::mapping::{Access, Mapping};
 use crate::soft::adapter::Claim;
 use crate::soft::link::{Endpoint, Fabric, lid_of_gid};
 use crate::soft::multicast::{Member, Subscriber};
-use crate::{Mailbox, Signal};
+use crate::{Mailbox, Signal, memfd};
 
 /// Sockets that have yet to say hello. Beyond this the oldest is dropped.
 const MAX_UNINTRODUCED: usize = 256;
@@ -60,6 +61,7 @@ pub(super) struct Station {
     pub bell_file: OwnedFd,
     pub send_memory: Arc<Mapping>,
     pub send_file: OwnedFd,
+    pub mapped: MappedUnits,
     pub notices: Mailbox<Notice>,
     signal: Signal,
     epoll: OwnedFd,
@@ -71,7 +73,7 @@ impl Station {
 
     fn open(port: &Port, endpoint: Endpoint, send_memory: usize) -> io::Result<Self> {
         let (bell_file, bell) = Shared::create()?;
-        let (send_file, send_memory) = memory::create(send_memory.max(1), Access::ReadOnly)?;
+        let (send_file, send_memory) = memfd::create(send_memory.max(1), Access::ReadOnly)?;
         let (signal, epoll) = (Signal::new()?, epoll::create(CreateFlags::CLOEXEC)?);
         epoll::add(&epoll, &signal, EventData::new_u64(Self::SIGNAL), EventFlags::IN)?;
         Ok(Self {
@@ -81,6 +83,7 @@ impl Station {
             bell_file,
             send_memory: Arc::new(send_memory),
             send_file,
+            mapped: MappedUnits::default(),
             notices: Mailbox::default(),
             signal,
             epoll,
@@ -222,7 +225,7 @@ impl Port {
         let station = u8::try_from(hello.endpoint).ok().and_then(|n| self.station(Endpoint(n)));
         let station = station.filter(|station| station.notices.waiting() < MAX_NOTICES);
         let station = station.ok_or(io::ErrorKind::ConnectionRefused)?;
-        let link = Inbound::accept(socket, &hello, files)?;
+        let link = Inbound::accept(socket, &hello, files, station.mapped.clone())?;
         // Before the engine gets the link: the dialler rings no bell until it has this answer,
         // and relies on the engine's first look coming later. If the dialler has gone already,
         // what it wrote is still delivered.

@@ -4,8 +4,10 @@
 //! defines a route once, in a small table that both sides keep, and packets carry its index.
 
 use super::ring::{Body, Corrupt};
+use crate::block::StampValue;
 use crate::device::{QpNumber, RnrTimer, SrqNumber};
 use crate::soft::link::{Route, Service, Verdict};
+use crate::soft::operation::Operation;
 
 pub(super) const ROUTES: usize = 64;
 
@@ -19,6 +21,15 @@ pub(super) enum Kind {
     Lent,
     /// The body defines a route.
     Route,
+    /// The body is an operation of a READ or WRITE, and the place of its payload.
+    Transfer,
+}
+
+/// Where a transfer's payload lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Spill(usize),
+    Block { id: u64, offset: usize, stamp: Option<StampValue> },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,21 +47,22 @@ impl Label {
         u64::from(self.len)
             | (self.route as u64) << 32
             | (self.kind as u64) << 40
-            | u64::from(self.round) << 42
+            | u64::from(self.round) << 43
     }
 
     #[inline]
     pub fn decode(bits: u64) -> Self {
-        let kind = match bits >> 40 & 3 {
+        let kind = match bits >> 40 & 7 {
             0 => Kind::Inline,
             1 => Kind::Spilled,
             2 => Kind::Lent,
-            _ => Kind::Route,
+            3 => Kind::Route,
+            _ => Kind::Transfer,
         };
         Self {
             kind,
             route: (bits >> 32) as usize % ROUTES,
-            round: bits >> 42 & 1 != 0,
+            round: bits >> 43 & 1 != 0,
             len: bits as u32,
         }
     }
@@ -80,15 +92,45 @@ pub(super) fn decode_route(body: &[u64]) -> Result<Route, Corrupt> {
     })
 }
 
+/// Marks an offset as one in a block.
+const IN_BLOCK: u64 = 1 << 63;
+
+pub(super) fn encode_transfer(operation: Operation, place: Place) -> Body {
+    let place = match place {
+        Place::Spill(offset) => [offset as u64, 0, 0],
+        Place::Block { id, offset, stamp } => {
+            [offset as u64 | IN_BLOCK, id, stamp.map_or(0, |stamp| stamp.0)]
+        }
+    };
+    let mut words = operation.encode().into_iter().chain(place);
+    std::array::from_fn(|_| words.next().unwrap_or(0))
+}
+
+pub(super) fn decode_transfer(body: &[u64]) -> Result<(Operation, Place), Corrupt> {
+    let Some((&operation, &[offset, id, stamp])) = body.split_first_chunk() else {
+        return Err(Corrupt);
+    };
+    let stamp = (stamp != 0).then_some(StampValue(stamp));
+    let place = match offset & IN_BLOCK {
+        0 => Place::Spill(offset as usize),
+        _ => Place::Block { id, offset: (offset & !IN_BLOCK) as usize, stamp },
+    };
+    Ok((Operation::decode(operation).ok_or(Corrupt)?, place))
+}
+
 const NOT_READY: u8 = 32;
 const INVALID: u8 = 33;
 const UNREACHABLE: u8 = 34;
+const DENIED: u8 = 35;
+const UNMAPPED: u8 = 36;
 
 pub(super) fn encode_refusal(verdict: Verdict) -> u8 {
     match verdict {
         Verdict::NoBuffer(timer) => timer.0 % NOT_READY,
         Verdict::NotReady => NOT_READY,
         Verdict::Invalid => INVALID,
+        Verdict::Denied => DENIED,
+        Verdict::Unmapped => UNMAPPED,
         Verdict::Unreachable | Verdict::Delivered | Verdict::Skipped => UNREACHABLE,
     }
 }
@@ -98,6 +140,8 @@ pub(super) fn decode_refusal(reason: u8) -> Verdict {
         ..NOT_READY => Verdict::NoBuffer(RnrTimer(reason)),
         NOT_READY => Verdict::NotReady,
         INVALID => Verdict::Invalid,
+        DENIED => Verdict::Denied,
+        UNMAPPED => Verdict::Unmapped,
         _ => Verdict::Unreachable,
     }
 }

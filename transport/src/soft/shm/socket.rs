@@ -19,7 +19,7 @@ const MAX_FILES: usize = 3;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A link's first message. With it come the ring, the dialler's bell and its send memory. The
-/// answer is one byte with the acceptor's bell, and every later message is a wake-up.
+/// answer is one byte with the acceptor's bell, and every later message is a wake-up or a block's file.
 #[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Hello {
@@ -31,7 +31,7 @@ pub(super) struct Hello {
 
 impl Hello {
     /// Names the layout of the shared memory and of this message.
-    pub const LAYOUT: u32 = u32::from_le_bytes(*b"vbl1");
+    pub const LAYOUT: u32 = u32::from_le_bytes(*b"vbl2");
 }
 
 pub(super) fn full_name(name: impl Display) -> String {

@@ -42,6 +42,7 @@ impl Garbage {
 
 pub(super) struct Arrival<'a> {
     pub packet: &'a Packet,
+    pub source: Gid,
     /// For a datagram: its sender, and whether it came with a global route header.
     pub datagram: Option<(Address, bool)>,
     pub garbage: Garbage,
@@ -49,7 +50,7 @@ pub(super) struct Arrival<'a> {
 
 impl Incoming for Arrival<'_> {
     fn source(&self) -> Gid {
-        self.datagram.map_or_else(Gid::default, |(source, _)| source.gid)
+        self.source
     }
 
     fn route(&self) -> &Route {

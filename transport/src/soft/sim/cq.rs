@@ -11,9 +11,11 @@ use super::links::SimLinks;
 use super::port::Port;
 use super::wire::{Frame, Station};
 use crate::device::{Completion, CompletionQueue, DeviceError, PostError, QpHandle, RecvRequest};
-use crate::device::{Result, SendRequest, Span, SrqHandle, Status};
+use crate::device::{Result, SendRequest, Span, SrqHandle, Status, TransferRequest};
 use crate::soft::Engine;
 use crate::soft::link::Slot;
+
+const ACTION: &str = "post a send";
 
 pub(super) struct Core {
     pub engine: Engine<SimLinks>,
@@ -46,25 +48,28 @@ impl Core {
         wire.set_alarm(links.station, due);
     }
 
-    /// # Safety
-    ///
-    /// As for [`CompletionQueue::post_send`].
-    unsafe fn post_one(&mut self, qp: QpHandle, mut request: SendRequest) -> Result<()> {
-        const ACTION: &str = "post a send";
-        let slot = Slot(qp.0 as u16);
+    /// Returns the QP's depth, or `None` if what is posted to it vanishes.
+    fn prepare_post(&mut self, slot: Slot) -> Result<Option<u32>> {
         let queue = self.engine.send_queue(slot);
         let queue =
             queue.ok_or_else(|| DeviceError::invalid(ACTION, "the QP is not of this CQ"))?;
         let links = self.engine.links();
         links.port.permit(ACTION)?;
         links.retries.insert(slot, queue.retries);
-        if self.halted || (queue.failed && links.port.profile.loses_markers) {
-            return Ok(());
-        }
+        let vanishes = self.halted || (queue.failed && links.port.profile.loses_markers);
+        Ok((!vanishes).then_some(queue.depth))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`CompletionQueue::post_send`].
+    unsafe fn post_one(&mut self, qp: QpHandle, mut request: SendRequest) -> Result<()> {
+        let slot = Slot(qp.0 as u16);
+        let Some(depth) = self.prepare_post(slot)? else { return Ok(()) };
         let mut copy = None;
         if std::mem::take(&mut request.inline) {
             let Span { start, len, .. } = request.span;
-            if len > links.port.profile.max_inline {
+            if len > self.engine.links().port.profile.max_inline {
                 return Err(DeviceError::exhausted(ACTION, "it is too long to be inline"));
             }
             // SAFETY: the caller says that the span is readable during the call.
@@ -76,7 +81,7 @@ impl Core {
         unsafe { self.engine.post_send(qp, &[request]) }.map_err(|error| error.cause)?;
         let kept = self.inlined.entry(slot).or_default();
         kept.extend(copy);
-        kept.drain(..kept.len().saturating_sub(queue.depth as usize));
+        kept.drain(..kept.len().saturating_sub(depth as usize));
         Ok(())
     }
 }
@@ -118,6 +123,17 @@ impl CompletionQueue for SimCq {
             });
             core.run(None);
             outcome
+        })
+    }
+
+    unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()> {
+        self.with_core(|core| {
+            if core.prepare_post(Slot(qp.0 as u16))?.is_some() {
+                // SAFETY: the caller's promise is the one that the engine needs.
+                unsafe { core.engine.post_transfer(qp, request) }?;
+                core.run(None);
+            }
+            Ok(())
         })
     }
 

@@ -10,10 +10,14 @@ use super::arrival::Arrival;
 use super::lane::{Lane, LaneKey};
 use super::port::Port;
 use super::wire::{Body, Frame, Packet, Station};
-use crate::device::{AnyCq, Cq, Mtu, Retries};
+use crate::device::{AckTimeout, AnyCq, Cq, Mtu, Retries};
 use crate::soft::Engine;
 use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Service, Slot};
 use crate::soft::link::{Tag, Verdict, lid_of_gid};
+use crate::soft::operation::{Loan, Operation};
+
+/// Answers to READs belong to no QP. These limits outlast those of the queue's own QPs.
+const RESPONSE_RETRIES: Retries = Retries { timeout: AckTimeout(17), count: 7, rnr_count: 7 };
 
 pub(crate) struct SimLinks {
     pub(super) port: Arc<Port>,
@@ -30,7 +34,8 @@ pub(crate) struct SimLinks {
 
 impl SimLinks {
     pub(super) fn new(port: Arc<Port>, station: Station) -> Self {
-        let (arrived, retries, lanes, leaving, verdicts) = Default::default();
+        let retries = [(Slot::RESPONSES, RESPONSE_RETRIES)].into();
+        let (arrived, lanes, leaving, verdicts) = Default::default();
         Self { port, station, arrived, retries, lanes, leaving, verdicts }
     }
 
@@ -48,6 +53,33 @@ impl SimLinks {
         let mut wire = self.port.world.wire.lock();
         let to = wire.find(peer.gid).map(|port| Station { port, endpoint: peer.endpoint });
         wire.send(Frame { from: self.station, body }, to)
+    }
+
+    /// # Safety
+    ///
+    /// The payload must be readable.
+    unsafe fn carry(
+        &mut self,
+        outgoing: &Outgoing<'_>,
+        operation: Option<Operation>,
+    ) -> Result<(), Refusal> {
+        let Outgoing { peer, route, payload, tag } = *outgoing;
+        // SAFETY: the caller says that the payload is readable.
+        let payload = unsafe { std::slice::from_raw_parts(payload.start, payload.len as usize) };
+        let packet = Packet { route: *route, operation, payload: payload.into() };
+        if let Some(tag) = tag.filter(|_| route.service != Service::Ud) {
+            let retries = *self.retries.get(&tag.qp).ok_or(Refusal::Unreachable)?;
+            let (key, now) = ((tag.qp, *peer), self.elapsed());
+            let lane = self.lanes.entry(key).or_insert_with(|| Lane::new(key, retries, now));
+            let numbered = lane.push(tag, packet);
+            self.transmit(peer, Body::Reliable(numbered));
+        } else {
+            // No port's own GID spells a LID, so one that does stands for a path without a GID.
+            let (source, has_grh) = (self.port.address, lid_of_gid(peer.gid).0 == 0);
+            let left = self.transmit(peer, Body::Datagram { packet, source, has_grh });
+            self.leaving.extend(tag.map(|tag| (left, tag)));
+        }
+        Ok(())
     }
 
     fn resend_overdue(&mut self, now: Duration) {
@@ -72,24 +104,20 @@ impl Links for SimLinks {
         self.port.profile.mtu
     }
 
-    unsafe fn send(&mut self, outgoing: &Outgoing<'_>, _: &mut LinkHint) -> Result<(), Refusal> {
-        let Outgoing { peer, route, payload, tag } = *outgoing;
+    unsafe fn send(&mut self, packet: &Outgoing<'_>, _: &mut LinkHint) -> Result<(), Refusal> {
         // SAFETY: the caller says that the payload is readable.
-        let payload = unsafe { std::slice::from_raw_parts(payload.start, payload.len as usize) };
-        let packet = Packet { route: *route, payload: payload.into() };
-        if let Some(tag) = tag.filter(|_| route.service != Service::Ud) {
-            let retries = *self.retries.get(&tag.qp).ok_or(Refusal::Unreachable)?;
-            let (key, now) = ((tag.qp, *peer), self.elapsed());
-            let lane = self.lanes.entry(key).or_insert_with(|| Lane::new(key, retries, now));
-            let numbered = lane.push(tag, packet);
-            self.transmit(peer, Body::Reliable(numbered));
-        } else {
-            // No port's own GID spells a LID, so one that does stands for a path without a GID.
-            let (source, has_grh) = (self.port.address, lid_of_gid(peer.gid).0 == 0);
-            let left = self.transmit(peer, Body::Datagram { packet, source, has_grh });
-            self.leaving.extend(tag.map(|tag| (left, tag)));
-        }
-        Ok(())
+        unsafe { self.carry(packet, None) }
+    }
+
+    unsafe fn send_transfer(
+        &mut self,
+        packet: &Outgoing<'_>,
+        operation: Operation,
+        _: Option<Loan<'_>>,
+        _: &mut LinkHint,
+    ) -> Result<(), Refusal> {
+        // SAFETY: the caller says that the payload is readable.
+        unsafe { self.carry(packet, Some(operation)) }
     }
 
     fn announce(&mut self) {}
@@ -112,9 +140,14 @@ impl Links for SimLinks {
     /// Like an adapter, takes what has arrived whether or not the CQ has room.
     fn receive(&mut self, _limit: usize, responder: &mut impl Responder) {
         let Some(Frame { from, body }) = self.arrived.take() else { return };
+        let source = self.port.world.wire.lock().gid_of(from.port);
         let mut accept = |packet: &Packet, datagram| {
             let garbage = self.port.garbage();
-            let verdict = responder.accept(&Arrival { packet, datagram, garbage });
+            let arrival = Arrival { packet, source, datagram, garbage };
+            let verdict = match packet.operation {
+                Some(operation) => responder.accept_transfer(&arrival, operation),
+                None => responder.accept(&arrival),
+            };
             if let Verdict::NoBuffer(_) = verdict {
                 self.port.count(|counters| match datagram {
                     Some(_) => counters.datagrams_without_buffer += 1,

@@ -227,6 +227,11 @@ impl Fabric for SimFabric {
         }
     }
 
+    /// The same in every run, since keys travel in messages and a seed must replay those.
+    fn secret(&self) -> std::io::Result<u128> {
+        Ok(self.0.id.0.into())
+    }
+
     fn permit(&self, action: &str) -> Result<()> {
         self.0.permit(action)
     }

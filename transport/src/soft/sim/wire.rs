@@ -13,6 +13,7 @@ use fastrand::Rng;
 use super::lane::{Ack, Numbered};
 use crate::device::{Address, Gid, Lid, Mtu};
 use crate::soft::link::{Endpoint, Route, gid_of_lid};
+use crate::soft::operation::Operation;
 
 /// What RoCE v2 over IPv4 adds to each packet, with Ethernet's preamble and gap.
 const OVERHEAD_BYTES: usize = 82;
@@ -94,6 +95,8 @@ pub(super) struct Station {
 #[derive(Clone, Debug)]
 pub(super) struct Packet {
     pub route: Route,
+    /// `None` for a send.
+    pub operation: Option<Operation>,
     pub payload: Arc<[u8]>,
 }
 
@@ -180,6 +183,10 @@ impl Wire {
         let port = PortId((u128::from_be_bytes(gid.0) as u16).checked_sub(1)?);
         let address = self.cables.get(usize::from(port.0))?.address;
         (gid == address.gid || gid == gid_of_lid(address.lid)).then_some(port)
+    }
+
+    pub fn gid_of(&self, port: PortId) -> Gid {
+        self.cables[usize::from(port.0)].address.gid
     }
 
     pub fn set_partition(&mut self, a: PortId, b: PortId, parted: bool) {

@@ -9,6 +9,7 @@ use super::port::{Port, address_of, random_gid};
 use super::socket;
 use crate::device::{Contact, DeviceError, Entrance, Invitation, LocalPort, Opening};
 use crate::device::{Result, Secret};
+use crate::soft::device::MAX_READS;
 use crate::soft::link::Endpoint;
 
 /// Each engine's UDP socket at each local address.
@@ -30,7 +31,12 @@ impl TcpContact {
         crate::fill_random(&mut secret.0)?;
         let (address, mtu) = (address_of(random_gid()?), socket::path_mtu(near, peer)?);
         port.directory.lock().add(secret, peer);
-        Ok(Self { port, near, local: LocalPort { address, gid_index: 0, mtu }, secret })
+        Ok(Self {
+            port,
+            near,
+            local: LocalPort { address, gid_index: 0, mtu, max_reads: MAX_READS },
+            secret,
+        })
     }
 
     fn open_to_streams(&self) -> Result<u16> {

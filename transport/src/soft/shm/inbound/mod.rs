@@ -3,17 +3,23 @@
 //! The peer can write the ring at any time, so each record is copied out once and then checked,
 //! and payloads are only ever copied, never borrowed.
 
+mod transfer;
+
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use zerocopy::FromBytes;
+
 use super::atomic::{Ordering, fence};
 use super::bell::{Bell, Class};
-use super::memory::{self, SPILL_LEN, Shared};
+use super::memory::{SPILL_LEN, Shared};
 use super::record::{self, Kind, Label, ROUTES};
 use super::ring::{Body, Corrupt, Reader, Ring};
 use super::socket::{Hello, Message, Socket};
+use super::windows::{MappedUnits, Offer, Windows};
 use crate::device::Gid;
 use crate::mapping::{Access, Mapping};
+use crate::memfd;
 use crate::soft::link::{Incoming, MAX_INLINE, MAX_MESSAGE, Responder, Route, Service, Verdict};
 
 /// The most address space that one peer's send memory may take.
@@ -25,6 +31,9 @@ pub(super) struct Inbound {
     ring: Shared<Ring>,
     peer_bell: Shared<Bell>,
     peer_memory: Mapping,
+    pub windows: Windows,
+    /// The last record took a long copy, after which its poller and other links get their turn.
+    copied_bulk: bool,
     reader: Reader,
     routes: [Option<Route>; ROUTES],
     round: bool,
@@ -37,7 +46,12 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub fn accept(socket: Socket, hello: &Hello, files: &[OwnedFd]) -> io::Result<Self> {
+    pub fn accept(
+        socket: Socket,
+        hello: &Hello,
+        files: &[OwnedFd],
+        mapped: MappedUnits,
+    ) -> io::Result<Self> {
         let ([ring, bell, send_memory], ..=MAX_SEND_MEMORY) = (files, hello.send_memory) else {
             return Err(io::ErrorKind::InvalidData.into());
         };
@@ -47,7 +61,9 @@ impl Inbound {
             socket,
             ring: Shared::adopt(ring.as_fd())?,
             peer_bell: Shared::adopt(bell.as_fd())?,
-            peer_memory: memory::adopt(send_memory.as_fd(), len, Access::ReadOnly)?,
+            peer_memory: memfd::adopt(send_memory.as_fd(), len, Access::ReadOnly)?,
+            windows: Windows::new(mapped),
+            copied_bulk: false,
             reader: Reader::default(),
             routes: [None; ROUTES],
             round: false,
@@ -80,7 +96,7 @@ impl Inbound {
     #[inline(never)]
     fn receive_more(&mut self, limit: usize, to: &mut impl Responder) -> Result<usize, Corrupt> {
         for count in 0..limit {
-            if !self.consume(to)? {
+            if std::mem::take(&mut self.copied_bulk) || !self.consume(to)? {
                 return Ok(count);
             }
         }
@@ -132,22 +148,36 @@ impl Inbound {
         if record.withdrawn || (reliable && label.round != self.round) {
             return Ok(());
         }
-        let offset = if label.kind == Kind::Inline { 0 } else { record.body[0] as usize };
-        let (area, area_len) = match label.kind {
-            Kind::Spilled => (self.ring.tail().as_ptr().cast_const(), SPILL_LEN),
-            Kind::Lent => (self.peer_memory.start().as_ptr().cast_const(), self.peer_memory.len()),
-            Kind::Inline | Kind::Route => (record.body.as_ptr().cast(), size_of::<Body>()),
+        let verdict = if label.kind == Kind::Transfer {
+            self.take_transfer(&{ *route }, &record.body, len, to)?
+        } else {
+            to.accept(&self.locate(route, label, &record.body)?)
         };
-        if len > MAX_MESSAGE || offset.checked_add(len).is_none_or(|end| end > area_len) {
-            return Err(Corrupt);
-        }
-        let verdict =
-            to.accept(&Arrival { link: self, route, payload: area.wrapping_add(offset), len });
         if reliable && verdict != Verdict::Delivered {
             self.reader.refuse(&self.ring, record::encode_refusal(verdict));
             self.round ^= verdict.rewinds();
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn locate<'a>(
+        &'a self,
+        route: &'a Route,
+        label: Label,
+        body: &'a Body,
+    ) -> Result<Arrival<'a>, Corrupt> {
+        let len = label.len as usize;
+        let offset = if label.kind == Kind::Inline { 0 } else { body[0] as usize };
+        let (area, area_len) = match label.kind {
+            Kind::Spilled => (self.ring.tail().as_ptr().cast_const(), SPILL_LEN),
+            Kind::Lent => (self.peer_memory.start().as_ptr().cast_const(), self.peer_memory.len()),
+            _ => (body.as_ptr().cast(), size_of::<Body>()),
+        };
+        if len > MAX_MESSAGE || offset.checked_add(len).is_none_or(|end| end > area_len) {
+            return Err(Corrupt);
+        }
+        Ok(Arrival { link: self, route, payload: area.wrapping_add(offset), len })
     }
 
     pub fn go_dormant(&mut self, class: Class) -> bool {
@@ -161,8 +191,16 @@ impl Inbound {
         self.idle_polls = 0;
     }
 
-    pub fn read_socket(&mut self) {
-        self.closed |= matches!(self.socket.receive(&mut [0]), Message::Closed);
+    /// Takes one message, and returns whether there was any.
+    pub fn read_socket(&mut self) -> bool {
+        let mut bytes = [0; size_of::<Offer>()];
+        let message = self.socket.receive(&mut bytes);
+        self.closed |= matches!(message, Message::Closed);
+        let Message::Data(len, files) = message else { return false };
+        if let (Ok(offer), [file]) = (Offer::read_from_bytes(&bytes[..len]), &files[..]) {
+            self.windows.adopt(&offer, file.as_fd());
+        }
+        true
     }
 }
 
@@ -188,7 +226,7 @@ impl Incoming for Arrival<'_> {
     }
 
     unsafe fn copy_to(&self, to: *mut u8) -> bool {
-        // SAFETY: `dispatch` checked the source against memory that cannot shrink, and the caller
+        // SAFETY: the source was checked against memory that cannot shrink, and the caller
         // vouches for the destination. A peer that writes meanwhile only garbles its own bytes.
         unsafe { self.payload.copy_to_nonoverlapping(to, self.len) };
         self.link.reader.still_stands(&self.link.ring)

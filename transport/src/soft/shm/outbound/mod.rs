@@ -1,5 +1,7 @@
 //! The writing end of one link: this engine's packets to one peer engine.
 
+mod transfer;
+
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsFd;
@@ -12,6 +14,7 @@ use super::port::Station;
 use super::record::{self, Kind, Label, ROUTES};
 use super::ring::{Body, FreeLine, LINES, Position, Ring, Writer};
 use super::socket::{Hello, Message, Socket};
+use super::windows::Offered;
 use crate::device::Span;
 use crate::mapping::Mapping;
 use crate::soft::link::{BATCH_OF_SENDS, BATCH_PATIENCE};
@@ -28,8 +31,8 @@ struct Unanswered {
     /// `None` once withdrawn. The entry stays because its verdict may still rewind the link.
     tag: Option<Tag>,
     verdict: Verdict,
-    /// An XRC record is never taken out of the ring: its send may have completed already, and it
-    /// points to none of the poster's memory.
+    /// An XRC send is not taken out of the ring: it may have completed already, and it points to
+    /// none of the poster's memory.
     stands: bool,
 }
 
@@ -46,6 +49,9 @@ pub(super) struct Outbound {
     /// The record and the offset of each payload in the spill area, oldest first.
     spilled: VecDeque<(Position, usize)>,
     spill_end: usize,
+    offered: Offered,
+    /// The newest record of a READ or WRITE, until it is answered.
+    last_transfer: Option<Position>,
     settles_since_send: u32,
     /// A reliable packet found no room.
     starved: bool,
@@ -77,6 +83,8 @@ impl Outbound {
             unanswered: VecDeque::with_capacity(2 * BATCH_OF_SENDS + 64),
             spilled: VecDeque::new(),
             spill_end: 0,
+            offered: Offered::default(),
+            last_transfer: None,
             settles_since_send: 0,
             starved: false,
             broken: false,
@@ -148,7 +156,7 @@ impl Outbound {
         // A shared QP's sends may complete before the peer has read them, so only RC lends.
         let (kind, offset) = match offset_in(lendable, payload).filter(|_| service == Service::Rc) {
             Some(offset) => (Kind::Lent, offset),
-            None => (Kind::Spilled, self.reserve_spill(len)?),
+            None => (Kind::Spilled, self.reserve_spill(len, 0)?),
         };
         if kind == Kind::Spilled {
             // SAFETY: the payload is readable, and the reservation lies within the spill area.
@@ -191,12 +199,12 @@ impl Outbound {
         self.routes[label.route] = Some(route);
     }
 
-    fn reserve_spill(&mut self, len: usize) -> Option<usize> {
+    fn reserve_spill(&mut self, len: usize, spared: usize) -> Option<usize> {
         let len = len.next_multiple_of(64);
-        if self.spill_end + len > SPILL_WARM_LEN || self.find_spill(len).is_none() {
+        if self.spill_end + len > SPILL_WARM_LEN || self.find_spill(len + spared).is_none() {
             self.refresh();
         }
-        let offset = self.find_spill(len)?;
+        let offset = self.find_spill(len + spared)?;
         self.spill_end = offset + len;
         Some(offset)
     }
@@ -240,9 +248,12 @@ impl Outbound {
     }
 
     /// From the newest back, so that the reader cannot find one standing after a withdrawn one.
+    /// An XRC send that follows a transfer goes with it, and cannot have completed before it.
     pub fn withdraw(&mut self, qp: Slot) {
-        for entry in self.unanswered.iter_mut().rev() {
-            if entry.tag.take_if(|tag| tag.qp == qp).is_some() && !entry.stands {
+        let falls = |entry: &Unanswered| !entry.stands && entry.tag.is_some_and(|tag| tag.qp == qp);
+        let first = self.unanswered.iter().position(falls).unwrap_or(usize::MAX);
+        for (place, entry) in self.unanswered.iter_mut().enumerate().rev() {
+            if entry.tag.take_if(|tag| tag.qp == qp).is_some() && place >= first {
                 self.writer.withdraw(&self.ring, entry.position);
             }
         }
@@ -267,7 +278,7 @@ impl Outbound {
         self.settles_since_send += 1;
         let due =
             self.unanswered.len() >= BATCH_OF_SENDS || self.settles_since_send >= BATCH_PATIENCE;
-        if promptly || due || self.starved || self.broken {
+        if promptly || due || self.starved || self.broken || self.last_transfer.is_some() {
             self.collect(verdicts);
         }
     }
@@ -277,9 +288,13 @@ impl Outbound {
         self.starved = false;
         self.refresh();
         let consumed = self.writer.consumed();
+        self.last_transfer.take_if(|position| *position < consumed);
         while let Some(entry) = self.unanswered.pop_front_if(|entry| entry.position < consumed) {
             verdicts.extend(entry.tag.map(|tag| (tag, entry.verdict)));
             if entry.verdict.rewinds() {
+                if entry.verdict == Verdict::Unmapped {
+                    self.offered.note_refusal();
+                }
                 self.round = !self.round;
                 self.abandon(Verdict::Skipped, verdicts);
             }
@@ -291,10 +306,11 @@ impl Outbound {
 
     #[cold]
     fn abandon(&mut self, verdict: Verdict, verdicts: &mut Vec<(Tag, Verdict)>) {
-        for entry in self.unanswered.iter().rev().filter(|entry| !entry.stands) {
-            self.writer.withdraw(&self.ring, entry.position);
+        verdicts.extend(self.unanswered.iter().filter_map(|entry| Some((entry.tag?, verdict))));
+        while let Some(tag) = self.unanswered.iter().find_map(|entry| entry.tag) {
+            self.withdraw(tag.qp);
         }
-        verdicts.extend(self.unanswered.drain(..).filter_map(|entry| Some((entry.tag?, verdict))));
+        self.unanswered.clear();
     }
 
     #[inline]
