@@ -267,13 +267,11 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// stay unchanged until its verdict or withdrawal, or until the stamp is gone.
     unsafe fn send_transfer(
         &mut self,
-        _packet: &Outgoing<'_>,
-        _operation: Operation,
-        _loan: Option<Loan<'_>>,
-        _hint: &mut LinkHint,
-    ) -> Result<(), Refusal> {
-        Err(Refusal::Unreachable)
-    }
+        packet: &Outgoing<'_>,
+        operation: Operation,
+        loan: Option<Loan<'_>>,
+        hint: &mut LinkHint,
+    ) -> Result<(), Refusal>;
 
     /// See [`CompletionQueue::expect_send`](crate::device::CompletionQueue::expect_send).
     fn expect_send(&self) {}

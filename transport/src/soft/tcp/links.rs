@@ -15,6 +15,7 @@ use crate::device::{AnyCq, Cq, Span};
 use crate::soft::Engine;
 use crate::soft::link::{LinkHint, Links, Outgoing, Refusal, Responder, Service};
 use crate::soft::link::{Slot, Tag, Verdict};
+use crate::soft::operation::{Loan, Operation};
 
 pub(crate) struct TcpLinks {
     station: Arc<Station>,
@@ -100,13 +101,27 @@ impl Links for TcpLinks {
         if packet.route.service != Service::Ud {
             // SAFETY: a payload that is long enough to be lent stays unchanged until its verdict
             // or withdrawal, or on XRC until the announcement, which comes before either.
-            return unsafe { self.streams.send(packet, hint) };
+            return unsafe { self.streams.send(packet, None, hint) };
         }
         let Span { start, len, .. } = packet.payload;
         // SAFETY: the caller says that the payload is readable.
         let payload = unsafe { std::slice::from_raw_parts(start, len as usize) };
         self.datagrams.send(packet.peer, packet.route, payload);
         Ok(())
+    }
+
+    unsafe fn send_transfer(
+        &mut self,
+        packet: &Outgoing<'_>,
+        operation: Operation,
+        _: Option<Loan<'_>>,
+        hint: &mut LinkHint,
+    ) -> Result<(), Refusal> {
+        if self.station.has_news() {
+            self.read_news();
+        }
+        // SAFETY: the caller keeps the payload as it is until the announcement.
+        unsafe { self.streams.send(packet, Some(operation), hint) }
     }
 
     #[inline]

@@ -13,8 +13,9 @@ use super::intake::Intake;
 use super::ledger::{Ledger, MAX_UNANSWERED_BYTES};
 use super::output::Output;
 use super::socket;
-use super::wire::{Arrival, Corrupt, Frame, Hello};
+use super::wire::{Arrival, Corrupt, Frame, Hello, OperationHeader};
 use crate::soft::link::{Endpoint, Outgoing, Peer, Refusal, Responder, Verdict};
+use crate::soft::operation::Operation;
 
 /// A receipt for this many packets is not held back: their sender may be short of slots.
 const PACKETS_PER_RECEIPT: u32 = 8;
@@ -89,15 +90,25 @@ impl Stream {
     ///
     /// The payload must stay readable and unchanged until the next [`write`](Self::write).
     #[inline]
-    pub unsafe fn send(&mut self, packet: &Outgoing<'_>) -> Result<(), Refusal> {
+    pub unsafe fn send(
+        &mut self,
+        packet: &Outgoing<'_>,
+        operation: Option<Operation>,
+    ) -> Result<(), Refusal> {
         if !self.ledger.has_room() || self.output.len() >= MAX_UNANSWERED_BYTES {
             return Err(Refusal::Full);
         }
         // Also on a stream that has ended, so that the verdicts keep their order.
         self.ledger.record(packet.tag, packet.payload.len);
         self.reclaim_receipts();
-        let (round, len) = (self.ledger.round, packet.payload.len as usize);
-        self.output.push(Frame::Packet { route: *packet.route, round, len }.encode().as_bytes());
+        let (route, round, len) = (*packet.route, self.ledger.round, packet.payload.len as usize);
+        if let Some(operation) = operation {
+            let len = OperationHeader::LEN + len;
+            self.output.push(Frame::Transfer { route, round, len }.encode().as_bytes());
+            self.output.push(OperationHeader::new(operation).as_bytes());
+        } else {
+            self.output.push(Frame::Packet { route, round, len }.encode().as_bytes());
+        }
         // SAFETY: the caller's promise is the one that this needs.
         unsafe { self.output.lend(packet.payload) };
         Ok(())
@@ -166,10 +177,20 @@ impl Stream {
                     self.ledger.note_receipt(delivered, refusal)?;
                 }
                 // It was sent before the peer heard of a rewind.
-                Some((Frame::Packet { round, .. }, _)) if round != self.peer_round => {}
+                Some((Frame::Packet { round, .. } | Frame::Transfer { round, .. }, _))
+                    if round != self.peer_round => {}
                 Some((Frame::Packet { route, .. }, payload)) => {
                     *budget -= 1;
                     match responder.accept(&Arrival { source: self.peer.gid, route, payload }) {
+                        Verdict::Delivered => delivered += 1,
+                        refusal => self.refuse(std::mem::take(&mut delivered), refusal),
+                    }
+                }
+                Some((Frame::Transfer { route, .. }, bytes)) => {
+                    *budget -= 1;
+                    let (operation, payload) = OperationHeader::split(bytes)?;
+                    let arrival = Arrival { source: self.peer.gid, route, payload };
+                    match responder.accept_transfer(&arrival, operation) {
                         Verdict::Delivered => delivered += 1,
                         refusal => self.refuse(std::mem::take(&mut delivered), refusal),
                     }

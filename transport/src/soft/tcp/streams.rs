@@ -12,6 +12,7 @@ use super::station::{Station, Watched};
 use super::stream::Stream;
 use super::wire::Corrupt;
 use crate::soft::link::{LinkHint, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
+use crate::soft::operation::Operation;
 
 const MAX_STREAMS: usize = 1 << 16;
 /// How long a receipt waits for a reply to travel with.
@@ -147,6 +148,7 @@ impl Streams {
     pub unsafe fn send(
         &mut self,
         packet: &Outgoing<'_>,
+        operation: Option<Operation>,
         hint: &mut LinkHint,
     ) -> Result<(), Refusal> {
         let leads_there = |stream: &Stream| stream.carries_sends && stream.peer == *packet.peer;
@@ -155,7 +157,7 @@ impl Streams {
         }
         let stream = &mut self.all[hint.0];
         // SAFETY: the stream is listed just below, so the next announcement writes it.
-        unsafe { stream.send(packet) }?;
+        unsafe { stream.send(packet, operation) }?;
         enlist(&mut self.unannounced, &mut stream.listed.unannounced, hint.0);
         Ok(())
     }

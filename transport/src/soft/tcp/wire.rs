@@ -1,10 +1,11 @@
 //! What crosses the network. Numbers are little-endian.
 
-use zerocopy::little_endian::U32;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::device::{Gid, QpNumber, RnrTimer, Secret, SrqNumber};
 use crate::soft::link::{Incoming, MAX_MESSAGE, Route, Service, Verdict};
+use crate::soft::operation::{MAX_TRANSFER, Operation};
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
 pub(super) const MAX_FRAME_LEN: usize = HEADER_LEN + MAX_MESSAGE;
@@ -59,6 +60,8 @@ impl DatagramHeader {
 pub(super) enum Frame {
     /// Its payload follows. `round` flips at each rewind.
     Packet { route: Route, round: bool, len: usize },
+    /// A packet of a READ or WRITE. Its `len` bytes begin with an [`OperationHeader`].
+    Transfer { route: Route, round: bool, len: usize },
     /// Answers the oldest unanswered packets: so many were delivered, and perhaps the next was not.
     Receipt { delivered: u32, refusal: Option<Verdict> },
 }
@@ -78,15 +81,37 @@ pub(super) struct Header {
     key: U32,
 }
 
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct OperationHeader([U64; 4]);
+
+impl OperationHeader {
+    pub const LEN: usize = size_of::<Self>();
+
+    pub fn new(operation: Operation) -> Self {
+        Self(operation.encode().map(U64::new))
+    }
+
+    /// The operation that `bytes` begin with, and its payload.
+    pub fn split(bytes: &[u8]) -> Result<(Operation, &[u8]), Corrupt> {
+        let (Self(words), payload) = Self::read_from_prefix(bytes).map_err(|_| Corrupt)?;
+        let operation = Operation::decode(words.map(U64::get));
+        Ok((operation.filter(|_| payload.len() <= MAX_TRANSFER).ok_or(Corrupt)?, payload))
+    }
+}
+
 const RC: u8 = 1;
 const XRC: u8 = 2;
 const RECEIPT: u8 = 3;
+const RC_TRANSFER: u8 = 4;
+const XRC_TRANSFER: u8 = 5;
 
 const NO_REFUSAL: u8 = 0;
 const NO_BUFFER: u8 = 1;
 const NOT_READY: u8 = 2;
 const UNREACHABLE: u8 = 3;
 const INVALID: u8 = 4;
+const DENIED: u8 = 5;
 const RNR_TIMERS: u8 = 32;
 
 impl Frame {
@@ -103,12 +128,17 @@ impl Frame {
                 key: route.key.into(),
                 ..Header::new_zeroed()
             },
+            Self::Transfer { route, round, len } => Header {
+                kind: if route.service == Service::Xrc { XRC_TRANSFER } else { RC_TRANSFER },
+                ..Self::Packet { route, round, len }.encode()
+            },
             Self::Receipt { delivered, refusal } => {
                 let (refusal, rnr_timer) = match refusal {
                     None => (NO_REFUSAL, 0),
                     Some(Verdict::NoBuffer(timer)) => (NO_BUFFER, timer.0),
                     Some(Verdict::NotReady) => (NOT_READY, 0),
                     Some(Verdict::Invalid) => (INVALID, 0),
+                    Some(Verdict::Denied) => (DENIED, 0),
                     Some(_) => (UNREACHABLE, 0),
                 };
                 let count = delivered.into();
@@ -123,8 +153,8 @@ impl Frame {
         let Ok((header, _)) = Header::ref_from_prefix(bytes) else { return Ok(None) };
         let count = header.count.get();
         let service = match header.kind {
-            RC if count as usize <= MAX_MESSAGE => Service::Rc,
-            XRC if count as usize <= MAX_MESSAGE => Service::Xrc,
+            RC | RC_TRANSFER if count as usize <= MAX_MESSAGE => Service::Rc,
+            XRC | XRC_TRANSFER if count as usize <= MAX_MESSAGE => Service::Xrc,
             RECEIPT => {
                 return Ok(Some(Self::Receipt { delivered: count, refusal: header.refusal()? }));
             }
@@ -137,14 +167,18 @@ impl Frame {
             srq: SrqNumber::new(header.srq.get()),
             key: header.key.get(),
         };
-        Ok(Some(Self::Packet { route, round: header.round != 0, len: count as usize }))
+        let (round, len) = (header.round != 0, count as usize);
+        Ok(Some(match header.kind {
+            RC | XRC => Self::Packet { route, round, len },
+            _ => Self::Transfer { route, round, len },
+        }))
     }
 
     /// With its header.
     #[inline]
     pub fn len(&self) -> usize {
         match self {
-            Self::Packet { len, .. } => HEADER_LEN + len,
+            Self::Packet { len, .. } | Self::Transfer { len, .. } => HEADER_LEN + len,
             Self::Receipt { .. } => HEADER_LEN,
         }
     }
@@ -158,6 +192,7 @@ impl Header {
             NOT_READY => Verdict::NotReady,
             UNREACHABLE => Verdict::Unreachable,
             INVALID => Verdict::Invalid,
+            DENIED => Verdict::Denied,
             _ => return Err(Corrupt),
         }))
     }

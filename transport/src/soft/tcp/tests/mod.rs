@@ -16,6 +16,7 @@ use super::{Options, TcpLinks};
 use crate::device::{Contact, Entrance, Gid, Invitation, Opening, QpNumber, Secret, SrqNumber};
 use crate::soft::link::{Endpoint, Fabric, Incoming, Links, Peer, Responder, Route, Service};
 use crate::soft::link::{Tag, Verdict};
+use crate::soft::operation::Operation;
 
 const HOST: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1));
 const PEER: Peer = Peer { gid: Gid([7; 16]), endpoint: Endpoint(1) };
@@ -40,6 +41,10 @@ impl Responder for Sink {
             self.payloads.push(payload);
             Verdict::Delivered
         })
+    }
+
+    fn accept_transfer(&mut self, packet: &impl Incoming, _: Operation) -> Verdict {
+        self.accept(packet)
     }
 
     unsafe fn accept_short(&mut self, _: &Gid, _: &Route, _: *const u8, _: usize) -> bool {

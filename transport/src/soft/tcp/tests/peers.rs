@@ -8,10 +8,11 @@ use rustix::net::{AddressFamily, SocketType};
 use super::*;
 use crate::device::{Mtu, RnrTimer, Span};
 use crate::soft::link::{LinkHint, MAX_MESSAGE, Outgoing, Refusal, Slot};
+use crate::soft::operation::Ticket;
 use crate::soft::tcp::batch::{Arrivals, Departures};
 use crate::soft::tcp::ledger::MAX_UNANSWERED_BYTES;
 use crate::soft::tcp::socket::{at_port, bind_datagrams, mtu_within};
-use crate::soft::tcp::wire::HEADER_LEN;
+use crate::soft::tcp::wire::{HEADER_LEN, OperationHeader};
 
 impl Host {
     /// Sends one list, and returns how many of it were taken.
@@ -70,7 +71,16 @@ fn frames_arrive_whole_however_the_stream_is_cut() {
 #[test]
 fn a_frame_that_makes_no_sense_ends_the_stream_and_fails_its_sends() {
     let too_long = Frame::Packet { route: ROUTE, round: false, len: MAX_MESSAGE + 1 };
+    let transfer = |operation: &[u8]| {
+        let frame = Frame::Transfer { route: ROUTE, round: false, len: operation.len() };
+        [frame.encode().as_bytes(), operation].concat()
+    };
+    let (remote, ticket) = (Default::default(), Ticket { sequence: 0, serial: 0 });
+    let long_read = OperationHeader::new(Operation::Read { remote, len: u32::MAX, ticket });
     for nonsense in [
+        transfer(&[1]),
+        transfer(&[0xff; OperationHeader::LEN]),
+        transfer(long_read.as_bytes()),
         vec![0xff; HEADER_LEN],
         too_long.encode().as_bytes().to_vec(),
         receipt(2, None),
