@@ -21,4 +21,9 @@ fn fabric() -> RealTime {
     RealTime::new(|| verbs::open(&verbs::Options::default()))
 }
 
-back_end!(shim, crate::fabric(), [], [states, rc, failure, rnr, srq, ud, wakeup, xrc]);
+back_end!(
+    shim,
+    crate::fabric(),
+    [],
+    [states, rc, failure, rnr, srq, ud, wakeup, xrc, rc_transfer, xrc_transfer]
+);

@@ -45,33 +45,33 @@ back_end!(
     shm,
     crate::shm_fabric(),
     [],
-    [states, rc, failure, rnr, srq, ud, multicast, wakeup, xrc]
+    [states, rc, failure, rnr, srq, ud, multicast, wakeup, xrc, rc_transfer, xrc_transfer]
 );
 back_end!(
     tcp_ipv4,
     crate::Loopback::new(std::net::Ipv4Addr::LOCALHOST),
     [],
-    [states, rc, failure, rnr, srq, ud, wakeup, xrc]
+    [states, rc, failure, rnr, srq, ud, wakeup, xrc, rc_transfer, xrc_transfer]
 );
 back_end!(tcp_ipv6, crate::Loopback::new(std::net::Ipv6Addr::LOCALHOST), [], [rc, ud]);
 back_end!(
     sim_ipv4,
     crate::sim_fabric(crate::Addressing::RoceIpv4),
     [],
-    [states, rc, failure, rnr, srq, ud, multicast, xrc]
+    [states, rc, failure, rnr, srq, ud, multicast, xrc, rc_transfer, xrc_transfer]
 );
 back_end!(sim_ipv6, crate::sim_fabric(crate::Addressing::RoceIpv6), [], [ud, multicast]);
 back_end!(
     sim_infiniband,
     crate::sim_fabric(crate::Addressing::InfiniBand),
     [],
-    [rc, ud, multicast]
+    [rc, ud, multicast, rc_transfer]
 );
 back_end!(
     rdma,
     crate::rdma_fabric(),
     [#[ignore = "needs an RDMA device"]],
-    [states, rc, failure, rnr, srq, ud, wakeup, xrc]
+    [states, rc, failure, rnr, srq, ud, wakeup, xrc, rc_transfer, xrc_transfer]
 );
 // Apart from the rest, which also run on the shim: joining needs librdmacm and a kernel device.
 back_end!(rdma_cm, crate::rdma_fabric(), [#[ignore = "needs an RDMA device"]], [multicast]);

@@ -57,7 +57,7 @@ fn a_block_starts_zeroed_and_aligned_and_lives_as_long_as_its_bytes() {
         drop(block);
         assert_eq!(tail[999], 7);
         assert_eq!(blocks.containing(&tail).map(|block| block.len()), Some(5000));
-        assert!(blocks.containing(&tail.to_vec()).is_none());
+        assert!(blocks.containing(&[7; 1000]).is_none());
         assert!(Blocks::default().containing(&tail).is_none());
     }
 }

@@ -97,6 +97,9 @@ fn reads_from_more_blocks_than_a_peer_keeps_mapped_all_succeed() {
     const LEN: usize = 16 << 10;
     let mut rig = Rig::new(None);
     let way = rig.way(QpKind::Xrc);
+    let nothing = rig.hosts[0].sink(0);
+    let opener = rig.hosts[0].read(&way, nothing, Remote::default());
+    assert_eq!(rig.outcome(opener.unwrap()).0, Status::SUCCESS);
     let [a, b] = &mut rig.hosts;
     let sources: Vec<_> = (0..100).map(|seed| content(b, Origin::Shareable, LEN, seed)).collect();
     let expose = |bytes: &Bytes| b.queue.supplier().expose_for_reading(bytes.clone()).unwrap();
@@ -178,6 +181,7 @@ pub fn a_qp_gets_its_share_and_a_drain_ends_each_transfer_once(profile: Option<P
     rig.finish();
     let ended = std::mem::take(&mut rig.hosts[0].transferred);
     assert!(ended.values().all(|(status, sink)| *status == Status::FLUSHED && sink.is_some()));
-    assert_eq!(ended.into_iter().count(), posted);
+    assert_eq!(ended.len(), posted);
+    drop(ended);
     assert!(block.write(0..block.len()).is_ok());
 }

@@ -134,7 +134,8 @@ impl State {
         let qp = self.device.create_xrc_recv_qp(EventContext(0)).ok()?;
         let (path, psn, timer) = (path_to(sender.lid), Psn::new(0), RnrTimer(12));
         let (kind, mtu) = (QpType::XrcRecv, self.port.mtu);
-        qp.modify(&QpAttributes::init_connected()).ok()?;
+        qp.modify(&QpAttributes { remote_access: Some(true), ..QpAttributes::init_connected() })
+            .ok()?;
         qp.modify(&QpAttributes::ready_to_receive(kind, path, mtu, sender.number, psn, timer))
             .ok()?;
         let number = qp.number();

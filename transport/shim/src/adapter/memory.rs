@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::ptr::{NonNull, with_exposed_provenance, with_exposed_provenance_mut};
 
-use verbline_transport::device::{DeviceError, Result};
+use verbline_transport::device::{
+    DeviceError, RegionSpec, Registration, RemoteKey, Result, Rights,
+};
 use verbline_transport::verbs::abi::*;
 
 use super::{Id, State};
@@ -17,6 +19,7 @@ struct Region {
     pd: Id,
     addresses: Range<u64>,
     writable: bool,
+    _for_peers: Box<dyn Registration>,
 }
 
 #[derive(Default)]
@@ -47,7 +50,7 @@ impl Regions {
         self.0.remove(&id);
     }
 
-    fn allow(&self, pd: Id, list: &[ibv_sge], write: bool) -> bool {
+    pub fn allow(&self, pd: Id, list: &[ibv_sge], write: bool) -> bool {
         list.iter().filter(|entry| entry.length > 0).all(|entry| {
             self.0.get(&Id(entry.lkey)).is_some_and(|region| {
                 let inside = region.addresses.contains(&entry.addr)
@@ -78,7 +81,7 @@ impl Regions {
 }
 
 impl State {
-    /// Remote rights are accepted and never used, since no peer can READ or WRITE.
+    /// Returns the key for peers.
     ///
     /// # Safety
     ///
@@ -90,7 +93,7 @@ impl State {
         pd: Id,
         addresses: Range<u64>,
         access: u32,
-    ) -> Result<()> {
+    ) -> Result<RemoteKey> {
         const ACTION: &str = "register memory";
         let remote_changes = IBV_ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC;
         let known = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | remote_changes;
@@ -101,10 +104,23 @@ impl State {
         if access & remote_changes != 0 && !writable {
             return Err(DeviceError::invalid(ACTION, "remote writes need LOCAL_WRITE as well"));
         }
-        if addresses.is_empty() || addresses.start == 0 {
+        let start = NonNull::new(with_exposed_provenance_mut(addresses.start as usize));
+        let Some(start) = start.filter(|_| !addresses.is_empty()) else {
             return Err(DeviceError::invalid(ACTION, "the range is empty, null or wraps around"));
-        }
-        self.regions.0.insert(id, Region { pd, addresses, writable });
-        Ok(())
+        };
+        let bytes =
+            NonNull::slice_from_raw_parts(start, (addresses.end - addresses.start) as usize);
+        let rights = Rights {
+            local_write: writable,
+            remote_read: access & IBV_ACCESS_REMOTE_READ != 0,
+            remote_write: access & IBV_ACCESS_REMOTE_WRITE != 0,
+        };
+        let spec = RegionSpec { bytes, rights, file: None, keeps_address: true };
+        // SAFETY: the caller keeps the bytes mapped, and the program orders its own accesses with
+        // those of its peers, as it must on an adapter.
+        let for_peers = unsafe { self.device.domain().register(&spec) }?;
+        let key = for_peers.remote().key;
+        self.regions.0.insert(id, Region { pd, addresses, writable, _for_peers: for_peers });
+        Ok(key)
     }
 }

@@ -4,9 +4,10 @@
 //! thread polls that CQ, as hardware works while its program does not, and sorts the completions
 //! into the program's CQs.
 //!
-//! The engine only ever sees buffers that the adapter owns. Bytes are copied from and to the
+//! Requests reach the engine only with buffers that the adapter owns. Bytes are copied from and to the
 //! program's memory after a check of the key and the bounds, so a program that deregisters a
-//! buffer too early gets an error, not a stray write.
+//! buffer too early gets an error, not a stray write. Peers' READs and WRITEs go straight
+//! to the program's memory, under the engine's own keys.
 
 pub mod attributes;
 mod cq;
@@ -37,7 +38,7 @@ pub const MAX_MESSAGE: usize = 512 << 10;
 /// The most scatter/gather entries in one request.
 pub const MAX_SGE: u32 = 16;
 
-/// Names one object of a context. It is never reused, and is also a region's key.
+/// Names one object of a context. It is never reused, and is also a region's local key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id(pub u32);
 

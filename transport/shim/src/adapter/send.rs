@@ -32,11 +32,27 @@ pub struct Request<'a> {
     pub destination: Destination,
     pub signalled: bool,
     pub inline: bool,
+    pub fenced: bool,
+    /// `None` for a send.
+    pub transfer: Option<(Direction, Remote)>,
+}
+
+impl Request<'_> {
+    fn completion_opcode(&self) -> u32 {
+        match self.transfer {
+            None => IBV_WC_SEND,
+            Some((Direction::Read, _)) => IBV_WC_RDMA_READ,
+            Some((Direction::Write, _)) => IBV_WC_RDMA_WRITE,
+        }
+    }
 }
 
 struct Send {
     wr_id: u64,
     signalled: bool,
+    opcode: u32,
+    /// Where the bytes of a READ go.
+    sink: Vec<ibv_sge>,
     posted_at: Instant,
     outcome: Option<Status>,
     // The engine uses these two until it reports the outcome.
@@ -103,10 +119,14 @@ impl State {
     unsafe fn post_send(&mut self, id: Id, request: &Request<'_>) -> Result<()> {
         let pd = self.admit(id, request)?;
         let qp = &self.qps[&id];
+        let opcode = request.completion_opcode();
         let bytes = if qp.sends.stopped {
             Err(Status::FLUSHED)
         } else if total_len(request.list) > MAX_MESSAGE {
             Err(Status::LOCAL_LENGTH)
+        } else if opcode == IBV_WC_RDMA_READ {
+            let allowed = self.regions.allow(pd, request.list, true);
+            allowed.then(|| vec![0; total_len(request.list)]).ok_or(Status::LOCAL_PROTECTION)
         } else if request.inline {
             // SAFETY: the caller's promise.
             Ok(unsafe { gather_unchecked(request.list) })
@@ -116,13 +136,15 @@ impl State {
         let mut send = Send {
             wr_id: request.wr_id,
             signalled: request.signalled || qp.shape.signal_all,
+            opcode,
+            sink: if opcode == IBV_WC_RDMA_READ { request.list.to_vec() } else { Vec::new() },
             posted_at: Instant::now(),
             outcome: bytes.as_ref().err().copied(),
             bytes: bytes.unwrap_or_default(),
             ah: None,
         };
         if send.outcome.is_none() {
-            self.hand_to_engine(id, request.destination, &mut send)?;
+            self.hand_to_engine(id, request, &mut send)?;
         }
         let sends = &mut self.qp(id).sends;
         sends.stopped |= send.outcome.is_some();
@@ -136,6 +158,9 @@ impl State {
         let qp = &self.qps[&id];
         let cap = qp.shape.cap;
         let pd = qp.shape.pd.ok_or_else(|| DeviceError::invalid(ACTION, "the QP cannot send"))?;
+        if request.fenced && qp.sends.pending.iter().any(|send| send.opcode == IBV_WC_RDMA_READ) {
+            return Err(DeviceError::unsupported(ACTION, "there is no fence; await the READ"));
+        }
         let cause = if matches!(qp.engine.state()?, QpState::Reset | QpState::Init | QpState::Rtr) {
             "the QP has not reached RTS"
         } else if qp.sends.posted() - qp.sends.freed >= cap.max_send_wr.into() {
@@ -150,9 +175,9 @@ impl State {
         Err(DeviceError::exhausted(ACTION, cause))
     }
 
-    fn hand_to_engine(&mut self, id: Id, destination: Destination, send: &mut Send) -> Result<()> {
+    fn hand_to_engine(&mut self, id: Id, request: &Request<'_>, send: &mut Send) -> Result<()> {
         let qp = &self.qps[&id];
-        let (carrier, target) = match destination {
+        let (carrier, target) = match request.destination {
             Destination::Connected => (&qp.engine, Target::Connected),
             Destination::Srq(srq) => {
                 let (side_qp, number) = qp.lanes.lane(srq);
@@ -166,6 +191,11 @@ impl State {
         let wr_id = WrId((qp.sends.posted() & POSITION_MASK) << 32 | u64::from(id.0));
         let (start, len) = (send.bytes.as_mut_ptr(), send.bytes.len() as u32);
         let span = Span { start, len, key: LocalKey(0) };
+        if let Some((direction, remote)) = request.transfer {
+            let request = TransferRequest { wr_id, direction, span, file: None, remote, target };
+            // SAFETY: as below. The engine keeps nothing of a request that it refuses.
+            return unsafe { self.engine.post_transfer(carrier.handle(), &request) };
+        }
         let request = SendRequest { wr_id, span, target, signalled: true, inline: false };
         // SAFETY: the QP is the engine's, and the caller keeps `send`, with the bytes and the
         // address handle, in the send queue until it completes or the QP has been reset.
@@ -177,7 +207,10 @@ impl State {
         let Some(qp) = self.qps.get_mut(&id) else { return };
         let index = position.wrapping_sub(qp.sends.finished) & POSITION_MASK;
         if let Some(send) = qp.sends.pending.get_mut(index as usize) {
-            send.outcome = Some(completion.status);
+            let placed = |pd| self.regions.scatter(pd, &send.sink, &send.bytes);
+            let lost =
+                completion.status == Status::SUCCESS && qp.shape.pd.and_then(placed).is_none();
+            send.outcome = Some(if lost { Status::LOCAL_PROTECTION } else { completion.status });
             self.finish_sends(id);
         }
     }
@@ -198,7 +231,9 @@ impl State {
                 return;
             }
             let known = qp.sends.pending.pop_front_if(|send| send.outcome.is_some());
-            let Some(Send { wr_id, signalled, outcome: Some(status), .. }) = known else { return };
+            let Some(Send { wr_id, signalled, opcode, outcome: Some(status), .. }) = known else {
+                return;
+            };
             qp.sends.finished += 1;
             // The engine has dealt with its own QP, but knows nothing of these two cases.
             if status != Status::SUCCESS && (qp.sends.stopped || qp.shape.qp_type != QpType::Ud) {
@@ -206,7 +241,7 @@ impl State {
             }
             if let (true, Some(cq)) = (signalled || status != Status::SUCCESS, qp.shape.send_cq) {
                 let qp_num = qp.engine.number().get();
-                let wc = ibv_wc { wr_id, status: status.0, qp_num, ..ibv_wc::default() };
+                let wc = ibv_wc { wr_id, status: status.0, opcode, qp_num, ..ibv_wc::default() };
                 let retires = Some((id, qp.sends.finished));
                 self.add_entry(cq, Entry { wc, retires });
             }

@@ -8,7 +8,7 @@ use verbline_transport::verbs::abi::*;
 
 use super::address::check_index;
 use super::{Handle, Out, cq, deliver, or_errno, or_minus_one, or_null, post, qp, srq};
-use crate::adapter::{Adapter, MAX_MESSAGE, MAX_SGE};
+use crate::adapter::{Adapter, MAX_SGE};
 
 const NAME: &CStr = c"verbline0";
 /// A locally administered EUI-64.
@@ -146,8 +146,9 @@ extern "C" fn ibv_query_device(
         max_pd: MANY,
         max_ah: MANY,
         max_srq: MANY,
-        max_qp_rd_atom: 1,
-        max_qp_init_rd_atom: 1,
+        max_sge_rd: MAX_SGE as c_int,
+        max_qp_rd_atom: context.adapter().port.max_reads.into(),
+        max_qp_init_rd_atom: context.adapter().port.max_reads.into(),
         max_pkeys: 1,
         phys_port_cnt: 1,
         ..ibv_device_attr::default()
@@ -167,7 +168,7 @@ extern "C" fn ibv_query_port(
         max_mtu: IBV_MTU_4096,
         active_mtu: IBV_MTU_256 + context.adapter().port.mtu as u32,
         gid_tbl_len: 1,
-        max_msg_sz: MAX_MESSAGE as u32,
+        max_msg_sz: context.adapter().device.info().max_transfer_len,
         pkey_tbl_len: 1,
         lid: context.adapter().port.address.lid.0,
         // The codes for one lane, 1X and 2.5 Gb/s: the least that can be said.

@@ -29,9 +29,9 @@ extern "C" fn ibv_reg_mr(
     or_null(|| {
         pd.create(&[Some(pd.id())], |state, id| {
             // SAFETY: the program keeps memory mapped, with the rights it claims, while registered.
-            unsafe { state.register(id, pd.id(), addresses, access) }?;
+            let rkey = unsafe { state.register(id, pd.id(), addresses, access) }?.0;
             let (context, key) = (pd.context(), id.0);
-            Ok(ibv_mr { context, pd: pd.as_ptr(), addr, length, handle: key, lkey: key, rkey: key })
+            Ok(ibv_mr { context, pd: pd.as_ptr(), addr, length, handle: key, lkey: key, rkey })
         })
     })
 }

@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use verbline_transport::device::{DeviceError, QKey, QpNumber, Result, SrqNumber};
+use verbline_transport::device::{DeviceError, Direction, QKey, QpNumber, Remote, RemoteKey};
+use verbline_transport::device::{Result, SrqNumber};
 use verbline_transport::verbs::abi::*;
 
 use super::{Handle, Out, report};
@@ -72,16 +73,36 @@ fn destination(qp: &Handle<ibv_qp>, request: &ibv_send_wr) -> Result<Destination
     })
 }
 
+/// `None` for a send.
+fn transfer(request: &ibv_send_wr) -> Result<Option<(Direction, Remote)>> {
+    let direction = match request.opcode {
+        IBV_WR_SEND => return Ok(None),
+        IBV_WR_RDMA_READ => Direction::Read,
+        IBV_WR_RDMA_WRITE => Direction::Write,
+        _ => {
+            let cause = "the only opcodes are SEND, READ and WRITE";
+            return Err(DeviceError::unsupported("post a request", cause));
+        }
+    };
+    // SAFETY: these opcodes use this member.
+    let rdma = unsafe { request.wr.rdma };
+    Ok(Some((direction, Remote { address: rdma.remote_addr, key: RemoteKey(rdma.rkey) })))
+}
+
 pub extern "C" fn post_send(
     qp: Handle<ibv_qp>,
     first: *mut ibv_send_wr,
     bad: Out<'_, *mut ibv_send_wr>,
 ) -> c_int {
     walk(first, bad, |given| {
-        if given.opcode != IBV_WR_SEND {
-            return Err(DeviceError::unsupported("post a request", "the only opcode is SEND"));
+        let transfer = transfer(given)?;
+        // SAFETY: the QP is alive, and its type never changes.
+        if transfer.is_some() && unsafe { (*qp.as_ptr()).qp_type } == IBV_QPT_UD {
+            return Err(DeviceError::invalid("post a request", "UD has no READ or WRITE"));
         }
         let request = Request {
+            transfer,
+            fenced: given.send_flags & IBV_SEND_FENCE != 0,
             wr_id: given.wr_id,
             // SAFETY: the request describes its own array.
             list: unsafe { entries(given.sg_list, given.num_sge) }?,

@@ -91,9 +91,10 @@ fn a_send_to_a_vanished_peer_fails_no_sooner_than_its_timeout() {
 #[test]
 fn what_the_device_lacks_is_not_supported() {
     const UNRELIABLE_CONNECTED: u32 = 3;
+    const FETCH_AND_ADD: u32 = 6;
     let ((a, from), _) = rc_pair();
-    let write = ibv_send_wr { opcode: IBV_WR_RDMA_WRITE, ..send(1) };
-    assert_eq!(a.post(from, write, &mut []), libc::EOPNOTSUPP);
+    let atomic = ibv_send_wr { opcode: FETCH_AND_ADD, ..send(1) };
+    assert_eq!(a.post(from, atomic, &mut []), libc::EOPNOTSUPP);
     assert_eq!(ibv_attach_mcast(from, &ibv_gid::default(), 0), libc::EOPNOTSUPP);
     assert!(a.qp(UNRELIABLE_CONNECTED, null_mut()).is_null());
     assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EOPNOTSUPP));

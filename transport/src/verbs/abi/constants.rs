@@ -126,6 +126,8 @@ constants! {
     }
     u32 {
         IBV_WC_SEND = 0,
+        IBV_WC_RDMA_WRITE = 1,
+        IBV_WC_RDMA_READ = 2,
         IBV_WC_RECV = 0x80,
         IBV_WC_GRH = 1 << 0,
     }

@@ -109,6 +109,11 @@ impl End {
         SendRequest { wr_id: WrId(id), span, target, signalled: true, inline: false }
     }
 
+    /// Zeroes that the device may write.
+    pub fn blank(&mut self, len: usize) -> Span {
+        self.receive_memory.take(len)
+    }
+
     pub fn post(&mut self, qp: &Qp, list: &[SendRequest]) -> Result<(), PostError> {
         // SAFETY: tests post to an end only its own QPs and handles, and spans that are inline
         // or from `message`, whose memory outlives the CQ and is never written again.

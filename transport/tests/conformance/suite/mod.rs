@@ -14,9 +14,12 @@ pub mod rig;
 pub mod rnr;
 pub mod srq;
 pub mod states;
+mod transfer;
 pub mod ud;
 pub mod wakeup;
 pub mod xrc;
+
+pub use transfer::{rc_transfer, xrc_transfer};
 
 /// Instantiates the listed groups of tests as module `$name`, once with the two ends on two
 /// opened devices and once with them on two CQs of one.
@@ -145,6 +148,25 @@ macro_rules! group {
             a_flush_wakes_the_owner
             an_idle_cq_lets_its_owner_sleep
             an_async_event_makes_the_device_readable
+        }
+    };
+    (rc_transfer, $setup:tt) => {
+        group!(@transfer rc_transfer, $setup);
+    };
+    (xrc_transfer, $setup:tt) => {
+        group!(@transfer xrc_transfer, $setup);
+    };
+    (@transfer $group:ident, $setup:tt) => {
+        tests! { $group, $setup:
+            the_right_bytes_cross_and_the_owner_hears_nothing
+            an_empty_transfer_needs_no_key
+            more_reads_than_may_be_in_flight_complete_in_order
+            a_send_arrives_after_the_writes_before_it
+            a_bad_key_range_or_right_fails_both_qps
+            a_qp_without_remote_access_refuses
+            memory_that_is_registered_again_has_a_new_key
+            nothing_changes_once_deregistration_returns
+            err_flushes_a_read_and_leaves_its_sink_alone
         }
     };
     (xrc, $setup:tt) => {
