@@ -185,6 +185,7 @@ pub fn a_short_call_passes_long_ones_that_waited_for_the_same_dial(world: &World
     server.listen(address).unwrap();
     assert_eq!(world.wait(short).unwrap(), "passed");
     assert!(held.count() < 600);
+    world.stop(&server);
 }
 
 pub fn calls_to_one_peer_have_a_limit_that_dropping_them_gives_back(world: &World) {

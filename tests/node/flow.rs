@@ -66,7 +66,7 @@ pub fn both_sides_flood_long_requests_whose_handlers_call_back(world: &World) {
         let body = numbered(nth, [200_000, 8000, 30_000][nth as usize % 3]);
         let call = [&out, &back][nth as usize % 2].call("bounce", body.clone()).start();
         // Cancels need room too.
-        (nth % 5 > 0).then_some((call, body))
+        (!nth.is_multiple_of(5)).then_some((call, body))
     };
     for (call, body) in (0..world.scaled(120, 20)).filter_map(flood).collect::<Vec<_>>() {
         assert!(world.wait(call).unwrap() == body);

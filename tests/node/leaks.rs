@@ -4,13 +4,14 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbline::{Error, Node, Task};
 
 use crate::probes::{Held, Stuck};
-use crate::world::{World, block_on, own_address};
+use crate::world::{PATIENCE, World, block_on, own_address};
 
 const ALONE: &str = "VERBLINE_TEST_ALONE";
 
@@ -39,12 +40,10 @@ fn alone(world: &World, test: impl FnOnce(&dyn Fn())) {
 }
 
 pub fn running_out_of_descriptors_at_each_step_leaves_nothing(world: &World) {
-    let set_up = || -> Result<(), Error> {
+    let set_up = |patience| -> Result<(), Error> {
         let server = world.builder().workers(2).listen(own_address()).start()?;
         server.serve("echo", |request| async move { Ok(request.into_body()) })?;
-        let patience = std::time::Duration::from_millis(world.scaled(250, 10_000));
         let peer = world.builder().start()?.peer(server.local_addr().unwrap());
-        // A listener that cannot accept says nothing, so only a timeout ends that attempt.
         let reply = world.wait(peer.call("echo", "").timeout(patience));
         world.stop(&server);
         reply.map(drop)
@@ -53,7 +52,8 @@ pub fn running_out_of_descriptors_at_each_step_leaves_nothing(world: &World) {
         let (usual, in_use) = (getrlimit(Resource::Nofile), census()[1] as u64);
         let enough = (0..200).position(|spare| {
             setrlimit(Resource::Nofile, Rlimit { current: Some(in_use + spare), ..usual }).unwrap();
-            let outcome = set_up();
+            // A listener that cannot accept says nothing, so only a timeout ends that attempt.
+            let outcome = set_up(if spare < 100 { Duration::from_millis(250) } else { PATIENCE });
             setrlimit(Resource::Nofile, usual).unwrap();
             check();
             outcome.is_ok()
@@ -92,7 +92,7 @@ pub fn handles_can_be_dropped_in_every_order(world: &World) {
                     let (count, (tell, dropped)) = (left.len(), mpsc::channel::<()>());
                     let next = left.remove(order % count);
                     scope.spawn(move || drop((next, tell)));
-                    let _ = dropped.recv_timeout(std::time::Duration::from_millis(10));
+                    let _ = dropped.recv_timeout(Duration::from_millis(10));
                     order /= count;
                 }
             });

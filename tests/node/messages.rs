@@ -6,7 +6,7 @@ use futures_lite::future::zip;
 use verbline::{ErrorKind as Kind, Outcome, Peer};
 
 use crate::probes::{failure, numbered};
-use crate::world::{Device, PATIENCE, World};
+use crate::world::{PATIENCE, World};
 
 const LEN: usize = 32 << 10;
 /// What fills an inbox, and the most that windows and backlogs add.
@@ -101,7 +101,7 @@ pub fn messages_that_a_failed_connection_may_have_lost_are_reported_once(world: 
 
 pub fn a_flush_to_a_peer_that_never_receives_ends_as_stalled(world: &World) {
     let server = world.server(world.builder());
-    let stall = Duration::from_millis(if world.device == Device::Rdma { 5000 } else { 500 });
+    let stall = Duration::from_millis(500);
     let peer = world.client(world.builder().stall_timeout(stall), &server);
     let stalled = world.wait(async {
         for nth in 0..FILLING.end {
