@@ -13,11 +13,14 @@ fn main() -> Result<(), Error> {
         let cache = cache.clone();
         async move {
             let pages = Descriptor::from_bytes(request.body())?;
-            let batch = Batch::new()
-                .write(&cache, 5 * PAGE..6 * PAGE, &pages, 0)
-                .write(&cache, 2 * PAGE..3 * PAGE, &pages, PAGE);
+            let batch = Batch::new().write(&cache, 5 * PAGE..6 * PAGE, &pages, 0).write(
+                &cache,
+                2 * PAGE..3 * PAGE,
+                &pages,
+                PAGE,
+            );
             request.peer().transfer(batch).await?;
-            Ok("done".into())
+            Ok("done")
         }
     })?;
     let address = prefill.listen("127.0.0.1:0")?;

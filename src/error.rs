@@ -61,6 +61,10 @@ pub enum ErrorKind {
     Full,
     /// A typed request or reply could not be encoded or decoded.
     Codec,
+    /// A guard, a grant or a transfer has some of those bytes of the region.
+    InUse,
+    /// The peer has revoked the descriptor's grant.
+    Revoked,
 }
 
 /// What became of the request behind an [`Error`]. Verbline never repeats one by itself.

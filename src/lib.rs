@@ -31,6 +31,7 @@ mod metadata;
 mod node;
 mod options;
 mod proto;
+mod region;
 mod settings;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -44,11 +45,14 @@ pub use control::mail::{ConnectionInfo, NodeId};
 pub use error::{Error, ErrorKind, Outcome, SendError};
 pub use key::SharedKey;
 pub use metadata::Metadata;
+pub use node::Notice;
 pub use node::{Abandoned, Call, Gap, HandlerError, Message, Node, NodeBuilder, NodeEvent, Open};
 pub use node::{Operation, Peer, Publication, Publisher, Request, Responder, Stream, Subscribe};
 pub use node::{Subscription, Task, Update};
 pub use options::{CallOptions, Lag, SubscribeOptions};
+pub use region::{Access, Batch, BatchError, Descriptor, ReadGuard, Region, WriteGuard};
 pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
+pub use worker::{BatchId, Grant};
 pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};
 pub use worker::{CallId, StreamId, SubscriptionId, TopicId};
 pub use worker::{DatagramAddress, SendToError};
@@ -58,5 +62,6 @@ pub use worker::{DatagramAddress, SendToError};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/pubsub.md")]
+#[doc = include_str!("../docs/regions.md")]
 #[doc = include_str!("../docs/worker.md")]
 struct Manual;

@@ -17,6 +17,7 @@ use super::Lease;
 use super::datagram::Lookup;
 use crate::wire::control::{Farewell, WorkerIndex};
 use crate::wire::packet::Token;
+use crate::wire::region::GrantId;
 use crate::{ConnectOptions, Error, QpKind, Transport};
 
 /// Names a connection or a QP within its node, and is never reused.
@@ -115,6 +116,11 @@ pub(crate) type Hold = Arc<dyn Send + Sync>;
 /// To a worker.
 pub(crate) enum Mail {
     Attach(Box<Attachment>),
+    /// From the program: it has taken back a grant's memory.
+    Revoked {
+        token: Token,
+        grant: GrantId,
+    },
     /// Both sides have seen the other's close.
     Closed {
         serial: Serial,

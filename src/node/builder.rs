@@ -116,6 +116,8 @@ impl Threads {
             topics: Default::default(),
             inbox: Default::default(),
             events: Default::default(),
+            notices: Default::default(),
+            region_blocks: workers[0].region_blocks(),
             stopping: Default::default(),
             life: Default::default(),
             process,

@@ -17,6 +17,7 @@ use super::feed::Feed;
 use super::peer::Route;
 use super::pipe::Pipe;
 use super::publisher::TopicIndex;
+use super::regions::RegionWork;
 use super::watched::Watched;
 use crate::wire::name::Name;
 use crate::worker::Interrupt;
@@ -45,6 +46,7 @@ pub(super) enum Work {
     Stream { method: Name, metadata: Metadata, pipe: Arc<Pipe> },
     Messages(Arc<Pipe>),
     Subscribe(Arc<Feed>),
+    Region(Box<RegionWork>),
 }
 
 impl Work {
@@ -54,6 +56,7 @@ impl Work {
             Self::Call { slot, .. } => slot.complete(Err(error)),
             Self::Stream { pipe, .. } | Self::Messages(pipe) => pipe.end(Err(error)),
             Self::Subscribe(feed) => feed.end(error),
+            Self::Region(work) => work.fail(error),
         }
     }
 }

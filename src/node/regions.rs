@@ -129,7 +129,12 @@ impl Peer {
         access: Access,
     ) -> Operation<impl Future<Output = Result<Grant, Error>> + Send + use<'_, R>> {
         let (region, range) = (region.clone(), region.resolve(range));
-        Operation::new(self.ask(move |promise| RegionWork::Grant { region, range, access, promise }))
+        Operation::new(self.ask(move |promise| RegionWork::Grant {
+            region,
+            range,
+            access,
+            promise,
+        }))
     }
 
     /// Runs a batch, whose descriptors this peer must have granted on its present connection.

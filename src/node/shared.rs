@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock};
+use verbline_transport::block::Blocks;
 
 use super::command::Commands;
 use super::events::Events;
 use super::messages::Inbox;
 use super::peer::Routes;
 use super::publisher::Topics;
+use super::regions::Notices;
 use super::request::Load;
 use super::serve::Service;
 use super::shutdown::Life;
@@ -39,6 +41,8 @@ pub(super) struct Shared {
     pub topics: Watched<Topics>,
     pub inbox: Watched<Inbox>,
     pub events: Watched<Events>,
+    pub notices: Watched<Notices>,
+    pub region_blocks: Blocks,
     pub stopping: AtomicBool,
     pub life: Watched<Life>,
     /// The process whose threads run it. `None` in a simulation, which has none.

@@ -189,6 +189,7 @@ impl Shared {
         self.topics.update(|_| ());
         self.inbox.update(|inbox| inbox.closed = true);
         self.events.update(|events| events.closed = true);
+        self.notices.update(|notices| notices.closed = true);
         self.life.update(|life| (life.abandoned.threads, life.over) = (stuck_threads, true));
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod backlog;
 pub(crate) mod channel;
 pub(crate) mod credit;
+pub(crate) mod grants;
 pub(crate) mod handshake;
 pub(crate) mod lag;
 pub(crate) mod mux;

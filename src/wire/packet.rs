@@ -111,6 +111,8 @@ pub(crate) enum FrameKind {
     Chunk = 10,
     Signal = 11,
     Alias = 12,
+    /// For regions, not channels.
+    Region = 16,
 }
 
 impl FrameKind {
@@ -142,6 +144,8 @@ pub(crate) enum Frame<'a> {
     ReturnCredits(u8),
     /// Its body is for the connection's channels to read.
     Channel(FrameKind, &'a [u8]),
+    /// Its body is for the connection's regions to read.
+    Region(&'a [u8]),
 }
 
 impl<'a> Frame<'a> {
@@ -170,6 +174,7 @@ impl<'a> Frame<'a> {
                 let (total_len, bytes) = body.split_first_chunk()?;
                 Self::FirstFragment { total_len: u32::from_le_bytes(*total_len), bytes }
             }
+            _ if is(FrameKind::Region) => Self::Region(body),
             [] if is(FrameKind::Close) => Self::Close,
             &[credits] if is(FrameKind::ReturnCredits) => Self::ReturnCredits(credits),
             _ => return None,

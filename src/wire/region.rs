@@ -25,16 +25,25 @@ pub(crate) enum Head {
     /// This grant has ended, as have all earlier ones in its slot.
     Revoked(GrantId),
     /// The bytes that follow are to be written, unless the grant has ended.
-    Put { grant: GrantId, offset: u64 },
+    Put {
+        grant: GrantId,
+        offset: u64,
+    },
     /// Asks whether the grant still holds, and so whether every `Put` so far was written.
     Confirm(GrantId),
-    Get { grant: GrantId, offset: u64, len: u32 },
+    Get {
+        grant: GrantId,
+        offset: u64,
+        len: u32,
+    },
     /// The bytes that follow are for the program.
     Notice,
     /// The bytes that follow answer the oldest `Get`.
     Data,
     /// The oldest request was carried out, or refused.
-    Done { succeeded: bool },
+    Done {
+        succeeded: bool,
+    },
 }
 
 impl Head {

@@ -35,6 +35,7 @@ impl Worker {
         for mail in self.inbox.mailbox.take() {
             match mail {
                 Mail::Attach(attachment) => self.on_attach(attachment),
+                Mail::Revoked { token, grant } => self.on_revoked(token, grant),
                 Mail::Closed { serial } => self.on_peer_verdict(serial, Cause::Closed, None),
                 Mail::Disconnected { serial, error, delivered } => {
                     self.on_peer_verdict(serial, Cause::Failed(error), delivered);

@@ -112,6 +112,7 @@ impl Worker {
         let deadline = self.outlets.environment.now() + DRAIN_TIMEOUT;
         connection.phase = Phase::Ending(Box::new(Ending { cause, deadline, awaits }));
         connection.backlog = Default::default();
+        connection.regions.iter_mut().for_each(|regions| regions.revoke_all());
         connection.refuse_new_channels();
         self.agenda.ending.push_back(token);
         self.agenda.wake_at(deadline);
@@ -195,6 +196,9 @@ impl Worker {
     }
 
     fn end_channels(&mut self, token: Token, handler: &mut impl Handler) {
+        if let Some(connection) = self.connections.get(token).filter(|it| it.regions.is_some()) {
+            self.end_batches(token, verdict(connection), handler);
+        }
         let Some(connection) = self.connections.get_mut(token) else { return };
         if connection.mux.is_some() {
             let error = verdict(connection);

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use verbline_transport::queue::Sweep;
 
 use super::link::Link;
+use super::regions::Regions;
 use crate::control::mail::{Request, Serial};
 use crate::proto::backlog::Backlog;
 use crate::proto::mux::{Limits, Mux};
@@ -111,6 +112,7 @@ pub(super) struct Connection {
     pub returning_credits: bool,
     /// Made for the first call, stream or subscription.
     pub mux: Option<Box<Mux>>,
+    pub regions: Option<Box<Regions>>,
     /// The backlog and the channels take turns to go first.
     pub channels_first: bool,
 
@@ -190,6 +192,7 @@ impl Connection {
 
     pub fn has_channel_output(&self) -> bool {
         self.mux.as_ref().is_some_and(|mux| mux.has_output())
+            || self.regions.as_ref().is_some_and(|regions| regions.awaits_peer())
     }
 
     pub fn refuse_new_channels(&mut self) {
@@ -247,6 +250,7 @@ impl Connections {
             closing: Closing::No,
             returning_credits: false,
             mux: None,
+            regions: None,
             channels_first: false,
             reassembly: Reassembly::default(),
             peer_closed: false,

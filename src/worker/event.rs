@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use verbline_transport::device::EventKind;
 
-use super::{CallId, ConnectionId, DatagramAddress, StreamId, SubscriptionId, TopicId};
-use crate::{Error, Lag, Metadata};
+use super::{BatchId, CallId, ConnectionId, DatagramAddress, StreamId, SubscriptionId, TopicId};
+use crate::{BatchError, Error, Lag, Metadata};
 
 /// Something that happened on a [`Worker`](crate::Worker). What it borrows is lent until the
 /// callback returns; [`Worker::keep`](crate::Worker::keep) keeps a payload.
@@ -182,6 +182,22 @@ pub enum Event<'a> {
         pattern: &'a str,
         /// What it asked to happen.
         lag: Lag,
+    },
+    /// A [batch](crate::Worker::transfer) has ended. It comes exactly once for each.
+    #[non_exhaustive]
+    Transferred {
+        /// Which.
+        batch: BatchId,
+        /// Unless all went well, each entry's result.
+        result: Result<(), &'a BatchError>,
+    },
+    /// All of a peer's batch has been read or written, and it had a [notice](crate::Batch::notice).
+    #[non_exhaustive]
+    Notice {
+        /// Where from.
+        connection: ConnectionId,
+        /// The notice.
+        payload: &'a [u8],
     },
     /// A raw datagram arrived, after [`bind_datagrams`](crate::Worker::bind_datagrams).
     #[non_exhaustive]

@@ -36,7 +36,7 @@ pub(super) struct Link {
     pub qp: QpId,
     pub kind: QpKind,
     pub origin: Origin,
-    destination: Destination,
+    pub destination: Destination,
     token: Token,
     pub peer_token: Token,
     headers_len: usize,

@@ -25,6 +25,7 @@ mod port;
 mod publish;
 mod reactor;
 mod receive;
+mod regions;
 mod send;
 mod serve;
 mod sleeper;
@@ -63,6 +64,8 @@ use self::node::Node;
 use self::packet::InlinePacket;
 use self::port::Port;
 use self::publish::Topics;
+use self::regions::Batches;
+pub use self::regions::{BatchId, Grant};
 use self::send::Outlets;
 use self::sleeper::{Sleeper, Source};
 use self::spares::Spares;
@@ -124,6 +127,7 @@ pub struct Worker {
     sweeps: Vec<(PortIndex, Sweep, Hold)>,
     device_events: VecDeque<(PortIndex, EventKind)>,
     datagrams: Datagrams,
+    batches: Batches,
     stray_packets: u64,
     past_retransmissions: u64,
 
@@ -186,6 +190,7 @@ impl Worker {
             sweeps: Vec::new(),
             device_events: VecDeque::new(),
             datagrams: Datagrams::default(),
+            batches: Batches::default(),
             stray_packets: 0,
             past_retransmissions: 0,
             index,

@@ -62,6 +62,7 @@ impl Worker {
             }
             Notice::Finished => handler(self, Event::StreamFinished { stream }),
             Notice::Writable => handler(self, Event::StreamWritable { stream }),
+            Notice::BatchesEnded => self.report_batches(key.connection, handler),
             Notice::Vacancy => {
                 if self.connections.get(key.connection).is_some_and(|each| each.takes_messages()) {
                     handler(self, Event::Writable { connection: ConnectionId(key.connection) });

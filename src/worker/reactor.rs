@@ -2,9 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use verbline_transport::device::Status;
 use verbline_transport::queue::{self, SendTag};
 
 use super::packet::Receipt;
+use super::regions::PieceTag;
 use super::{ConnectionId, Event, Handler, Worker};
 use crate::QpKind;
 use crate::control::mail::PortIndex;
@@ -98,7 +100,13 @@ impl Worker {
                     made_room = true;
                     self.on_sent(port, tag, succeeded);
                 }
-                queue::Event::Transferred { .. } => made_room = true,
+                queue::Event::Transferred { tag, status, sink } => {
+                    made_room = true;
+                    if let Some(tag) = PieceTag::of(tag) {
+                        drop(sink);
+                        self.on_piece_transferred(tag, status == Status::SUCCESS);
+                    }
+                }
                 queue::Event::QpFailed { qp, cause } => {
                     if let Some(&serial) = self.outlets.ports[port.0].serials.get(&qp) {
                         self.on_qp_failed(serial, &cause);

@@ -190,6 +190,7 @@ impl Worker {
                 self.on_fragment(token, bytes, handler)?;
             }
             Frame::Fragment(bytes) => self.on_fragment(token, bytes, handler)?,
+            Frame::Region(body) => self.on_region_frame(token, body, handler)?,
             Frame::Close if longest.is_some() => self.on_peer_close(token),
             Frame::ReturnCredits(credits) => {
                 if let Some(link) = &mut connection.link {
@@ -243,6 +244,7 @@ impl Worker {
         if connection.closing == Closing::Queued
             || !connection.backlog.is_empty()
             || connection.mux.as_ref().is_some_and(|mux| mux.needs_serving())
+            || connection.regions.as_ref().is_some_and(|regions| regions.needs_serving())
             || link.credits.control_due()
             || link.reliable.as_ref().is_some_and(|ud| ud.ack_due() || ud.retransmission_due())
         {

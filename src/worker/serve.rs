@@ -55,6 +55,9 @@ impl Worker {
         let Some(link) = connection.link.as_ref().filter(|_| may_speak) else { return Ok(()) };
         let outlet = &mut self.outlets.of(link);
         let starved = write_out(connection, outlet, now.map(|now| (now, &mut self.ledger)))?;
+        if let Some(regions) = &mut connection.regions {
+            regions.announce(token, &mut self.ledger);
+        }
         if starved && !std::mem::replace(&mut connection.listed.blocked, true) {
             self.agenda.blocked.push_back(token);
         }
@@ -83,6 +86,9 @@ fn write_out(
         if let Some(((now, ledger), mux)) = channels.take().zip(connection.mux.as_mut()) {
             mux.pump(&mut Frames { link, outlet }, now, ledger);
         }
+        if let Some(regions) = &mut connection.regions {
+            regions.pump(connection.token, link, outlet);
+        }
     };
     // Turns change only when there is room, or every other pass could be the fruitless one.
     let (channels_first, packets_sent) = (connection.channels_first, link.packets_sent);
@@ -109,6 +115,7 @@ fn write_out(
     if connection.closing == Closing::Queued
         && connection.backlog.is_empty()
         && connection.mux.as_ref().is_none_or(|mux| !mux.holds_close())
+        && connection.regions.as_ref().is_none_or(|regions| !regions.holds_close())
         && let Some(packet) = link.packet_for(0, outlet)
     {
         packet.add(FrameKind::Close, 0, |_| ());

@@ -12,6 +12,12 @@ pub struct Stats {
     pub channels: usize,
     /// What those count against windows and budgets: requests, unsent replies and long messages.
     pub channel_bytes: usize,
+    /// Grants that it has made, until the poll after their revocation.
+    pub grants: usize,
+    /// Batches that have not been reported.
+    pub batches: usize,
+    /// READs and WRITEs that have outlived their batches. Their local ranges are still in use.
+    pub abandoned_transfers: usize,
     /// QPs on its CQs, draining ones too.
     pub qps: usize,
     /// Send buffers that are being filled or that a device may still read.
@@ -53,6 +59,9 @@ impl Worker {
         for mux in self.connections.iter().filter_map(|connection| connection.mux.as_ref()) {
             stats.channels += mux.channels();
             stats.channel_bytes += mux.request_bytes();
+        }
+        for regions in self.connections.iter().filter_map(|each| each.regions.as_ref()) {
+            regions.count(&mut stats);
         }
         for port in &self.outlets.ports {
             let (census, counters) = (port.queue.census(), port.queue.counters());

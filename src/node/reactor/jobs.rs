@@ -47,6 +47,10 @@ impl Core {
         mut job: Job,
         timeout: Option<Duration>,
     ) -> Option<Job> {
+        if let Work::Region(work) = job.work {
+            self.start_region_work(worker, connection, *work);
+            return None;
+        }
         let started = match &mut job.work {
             Work::Connect(answer) => {
                 answer.update(|answer| *answer = Some(Ok(())));
@@ -68,6 +72,7 @@ impl Core {
                 stream.map(|stream| self.track_stream(worker, stream, pipe, true))
             }
             Work::Subscribe(feed) => self.subscribe(worker, connection, feed, timeout),
+            Work::Region(_) => unreachable!("it has been started above"),
         };
         match started {
             Ok(()) => {}

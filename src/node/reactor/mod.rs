@@ -3,6 +3,7 @@
 mod calls;
 mod jobs;
 mod lines;
+mod regions;
 mod stop;
 mod streams;
 mod subscriptions;
@@ -20,10 +21,12 @@ use super::call::CallSlot;
 use super::command::{Command, Commands, Ticket};
 use super::events::News;
 use super::feed::Feed;
+use super::regions::Promise;
 use super::shared::Shared;
 use super::watched::Watched;
 use crate::proto::lag::Entry;
 use crate::wire::name::Name;
+use crate::{BatchError, BatchId};
 use crate::{CallId, ConnectionId, Event, StreamId, SubscriptionId, Worker};
 
 /// So that busy handles cannot keep a worker from being polled.
@@ -59,6 +62,7 @@ struct Core {
     /// Requests that handlers have, and the flag that cancels each.
     requests: BTreeMap<CallId, Arc<Watched<bool>>>,
     streams: BTreeMap<StreamId, OpenStream>,
+    batches: BTreeMap<BatchId, Promise<Result<(), BatchError>>>,
     subscriptions: BTreeMap<SubscriptionId, Arc<Feed>>,
     /// Subscriptions that wait to be made again.
     interrupted: BTreeMap<Ticket, Arc<Feed>>,
@@ -84,6 +88,7 @@ impl Reactor {
             calls: BTreeMap::new(),
             requests: BTreeMap::new(),
             streams: BTreeMap::new(),
+            batches: BTreeMap::new(),
             subscriptions: BTreeMap::new(),
             interrupted: BTreeMap::new(),
             last_topic: None,
@@ -225,6 +230,8 @@ impl Core {
                     self.shared.events.update(|events| events.push(&peer.route, news));
                 }
             }
+            Event::Transferred { batch, result } => self.on_transferred(batch, result),
+            Event::Notice { connection, payload } => self.on_notice(worker, connection, payload),
             Event::Unbound { .. } => self.rejoin(worker),
             Event::Datagram { .. } | Event::Device(_) => {}
         }

@@ -74,7 +74,7 @@ impl Drop for Core {
                     Work::Call { .. } => left.calls += 1,
                     Work::Stream { .. } => left.streams += 1,
                     Work::Messages(pipe) => left.messages += pipe.state.lock().write_off(),
-                    Work::Connect(_) | Work::Subscribe(_) => {}
+                    Work::Connect(_) | Work::Subscribe(_) | Work::Region(_) => {}
                 }
                 waiting.job.work.fail(unsent.clone());
             }

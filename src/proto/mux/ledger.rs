@@ -29,6 +29,8 @@ pub(crate) enum Notice {
     Writable,
     /// The connection has room for another channel.
     Vacancy,
+    /// Some of the connection's batches have ended.
+    BatchesEnded,
     Subscribe {
         pattern: Name,
         lag: Lag,

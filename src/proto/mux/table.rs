@@ -18,6 +18,11 @@ pub(crate) struct Key {
 impl Key {
     const ID_BITS: u32 = u16::BITS;
 
+    /// For a notice that is about no channel.
+    pub fn of_connection(connection: Token) -> Self {
+        Self { connection, bits: 0 }
+    }
+
     #[inline]
     pub fn id(self) -> ChannelId {
         ChannelId(self.bits as u16)

@@ -25,7 +25,12 @@ impl Worker {
         self.obey_region_frame(token, head, payload)
     }
 
-    fn obey_region_frame(&mut self, token: Token, head: Head, bytes: &[u8]) -> Result<(), Violation> {
+    fn obey_region_frame(
+        &mut self,
+        token: Token,
+        head: Head,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
         let notice_taken = !self.batches.notice_refused;
         let Some(regions) = self.regions(token) else { return Ok(()) };
         let (owner, holder) = (&mut regions.owner, &mut regions.holder);

@@ -79,7 +79,9 @@ impl Hold {
         let mut memory = self.0.lock();
         let target = match &mut *memory {
             None => return Ok(()),
-            Some(Memory::Writable(lease)) => span(offset, bytes.len()).and_then(|at| lease.get_mut(at)),
+            Some(Memory::Writable(lease)) => {
+                span(offset, bytes.len()).and_then(|at| lease.get_mut(at))
+            }
             Some(_) => None,
         };
         target.ok_or("a write that its grant does not allow")?.copy_from_slice(bytes);

@@ -35,7 +35,10 @@ struct Ticket {
 /// What a request in frames waits for.
 enum Awaited {
     /// The sink goes as soon as its batch has ended, since no device has it.
-    Data { sink: Option<WriteLease>, filled: usize },
+    Data {
+        sink: Option<WriteLease>,
+        filled: usize,
+    },
     Confirmation,
     Receipt,
 }
@@ -94,7 +97,9 @@ impl Holder {
                     self.settle(ticket, Err(revoked()));
                     None
                 }
-                Piece::Bytes(stretch) => self.issue(connection, ticket, stretch, wire).map(Piece::Bytes),
+                Piece::Bytes(stretch) => {
+                    self.issue(connection, ticket, stretch, wire).map(Piece::Bytes)
+                }
                 Piece::Notice(notice) => match wire.put(Head::Notice, &notice) {
                     Some(()) => self.ask(ticket, Awaited::Receipt),
                     None => Some(Piece::Notice(notice)),
@@ -174,7 +179,9 @@ impl Holder {
         };
         match (request.and_then(|head| wire.put(head, &[])), cargo) {
             (None, cargo) => Some(Stretch { cargo, descriptor, offset }),
-            (_, Cargo::Sink(sink)) => self.ask(ticket, Awaited::Data { sink: Some(sink), filled: 0 }),
+            (_, Cargo::Sink(sink)) => {
+                self.ask(ticket, Awaited::Data { sink: Some(sink), filled: 0 })
+            }
             (_, Cargo::Source(_)) => self.ask(ticket, Awaited::Confirmation),
         }
     }
@@ -207,7 +214,9 @@ impl Holder {
 
     pub fn on_data(&mut self, bytes: &[u8]) -> Result<(), Violation> {
         match self.asked.front_mut() {
-            Some((ticket, Awaited::Data { sink, filled })) if bytes.len() <= ticket.len - *filled => {
+            Some((ticket, Awaited::Data { sink, filled }))
+                if bytes.len() <= ticket.len - *filled =>
+            {
                 if let Some(sink) = sink {
                     sink[*filled..][..bytes.len()].copy_from_slice(bytes);
                 }

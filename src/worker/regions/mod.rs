@@ -181,7 +181,9 @@ impl Worker {
     pub fn transfer(&mut self, connection: ConnectionId, batch: Batch) -> Result<BatchId, Error> {
         let token = connection.0;
         let ends = [self.open_link(token)?.peer_token, token];
-        if let Some(len) = batch.notice.as_ref().map(|it| it.len()).filter(|&it| it > LONGEST_NOTICE) {
+        if let Some(len) =
+            batch.notice.as_ref().map(|it| it.len()).filter(|&it| it > LONGEST_NOTICE)
+        {
             let message = format!("a notice of {len} bytes exceeds {LONGEST_NOTICE}; shorten it");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }

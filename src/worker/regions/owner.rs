@@ -10,8 +10,14 @@ use crate::wire::region::{GrantId, Head, MOST_IN_FLIGHT};
 
 pub(super) enum Answer {
     /// What is left of a read. It is taken from the grant as it leaves, so it costs no memory.
-    Data { grant: GrantId, offset: u64, len: usize },
-    Done { succeeded: bool },
+    Data {
+        grant: GrantId,
+        offset: u64,
+        len: usize,
+    },
+    Done {
+        succeeded: bool,
+    },
 }
 
 #[derive(Default)]

@@ -93,7 +93,8 @@ impl Progress {
         let failure = parts.iter().find_map(|part| part.error.clone());
         parts.push(Part { rest: batch.notice.map(Piece::Notice), ..Part::default() });
         let (entries, deadline) = (batch.entries.len(), now.checked_add(timeout));
-        let mut progress = Self { parts, entries, next: 0, unsettled: 0, failure, timeout, deadline };
+        let mut progress =
+            Self { parts, entries, next: 0, unsettled: 0, failure, timeout, deadline };
         progress.skip_spent();
         progress
     }
