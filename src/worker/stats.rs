@@ -32,6 +32,14 @@ pub struct Stats {
     pub credits_granted: usize,
     /// Lists of work requests handed to a device.
     pub posts: u64,
+    /// RDMA READs that it has posted. The receiver of a long message does the READing.
+    pub reads: u64,
+    /// The bytes that they asked for.
+    pub read_bytes: u64,
+    /// RDMA WRITEs that it has posted.
+    pub writes: u64,
+    /// The bytes that they carried.
+    pub written_bytes: u64,
     /// UD packets sent again.
     pub retransmissions: u64,
     /// Work requests that ended without success.
@@ -71,6 +79,10 @@ impl Worker {
             stats.receive_buffers += census.receive_buffers;
             stats.receives_posted += census.receives_posted;
             stats.posts += counters.posts;
+            stats.reads += counters.reads;
+            stats.read_bytes += counters.read_bytes;
+            stats.writes += counters.writes;
+            stats.written_bytes += counters.written_bytes;
             stats.flushed_sends += counters.flushed_sends;
             stats.stale_completions += counters.stale_completions;
         }

@@ -32,7 +32,6 @@ macro_rules! suite {
                 revocation::no_byte_changes_after_a_revocation_that_races_a_write
                 transfers::scattered_entries_of_every_size_are_written_and_read_back
                 transfers::every_byte_is_readable_the_instant_that_the_notice_arrives
-                $($more)*
             );
 
             mod thorough {
@@ -49,6 +48,7 @@ macro_rules! suite {
                     revocation::memory_that_is_mapped_anew_shows_new_bytes_and_refuses_old_descriptors
                     revocation::pages_come_back_from_a_paused_writer_that_resumes_or_dies
                     transfers::a_message_and_a_short_batch_pass_a_long_batch
+                    $($more)*
                 );
             }
         }

@@ -1,11 +1,11 @@
 //! What is refused before it can do harm.
 
-use verbline::{Access, Batch, Descriptor, Error, ErrorKind, Outcome, Stats};
+use verbline::{Access, Batch, Descriptor, Error, ErrorKind, Outcome, QpKind, Stats};
 
 use crate::world::{Fabric, World};
 
-fn posted(stats: Stats) -> [u64; 1] {
-    [stats.posts]
+fn posted(stats: Stats) -> [u64; 3] {
+    [stats.posts, stats.reads, stats.writes]
 }
 
 #[track_caller]
@@ -44,10 +44,9 @@ pub fn a_bad_descriptor_is_refused_with_nothing_posted(fabric: Fabric) {
     }
     assert_refused(&mut world, read(0..1, &revoked, 0), ErrorKind::Revoked, "revoked");
 
-    let before = posted(world.holder.stats());
-    let batch = world.holder.start(read(0..100, &good, 0));
-    assert_ne!(posted(world.holder.stats()), before, "the counters would show nothing");
-    world.result(batch).unwrap();
+    world.run(read(0..100, &good, 0)).unwrap();
+    let stats = world.holder.stats();
+    assert_eq!((stats.reads, stats.writes), (u64::from(fabric.qp != QpKind::Ud), 0));
     assert_eq!(*local.read(..100).unwrap(), [7; 100]);
     assert!(world.owner.notices.is_empty() && world.holder.closed.is_empty());
 }

@@ -38,6 +38,8 @@ pub fn scattered_entries_of_every_size_are_written_and_read_back(fabric: Fabric)
     assert!(source.write(..).is_ok());
     let stats = world.holder.stats();
     assert_eq!((stats.batches, stats.abandoned_transfers), (0, 0));
+    let one_sided = if fabric.qp == QpKind::Ud { 0 } else { total as u64 };
+    assert_eq!((stats.read_bytes, stats.written_bytes), (one_sided, one_sided));
 }
 
 pub fn every_byte_is_readable_the_instant_that_the_notice_arrives(fabric: Fabric) {
@@ -95,5 +97,7 @@ pub fn a_grant_too_large_to_pin_is_served_from_frames(fabric: Fabric) {
     let pinned = world.owner.worker().grant(connection, &remote, ..PIECE, Access::Read).unwrap();
     let batch = Batch::new().read(&local, ..PIECE, &pinned.descriptor(), 0);
     world.run(batch.read(&local, PIECE.., &whole.descriptor(), PIECE)).unwrap();
+    let stats = world.holder.stats();
+    assert_eq!((stats.reads, stats.writes), (1, 0));
     assert!(*local.read(..).unwrap() == bytes);
 }
