@@ -21,6 +21,7 @@
 
 #![forbid(unsafe_code)]
 
+mod buffer;
 #[cfg(feature = "serde")]
 mod compat;
 mod control;
@@ -37,6 +38,7 @@ pub mod sim;
 mod wire;
 mod worker;
 
+pub use buffer::Buffer;
 pub use bytes::Bytes;
 #[cfg(feature = "serde")]
 pub use compat::serde::TypedCall;

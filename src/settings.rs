@@ -156,7 +156,7 @@ impl Default for Settings {
             key: None,
             no_auth: false,
             packing: true,
-            max_message_len: 64 << 20,
+            max_message_len: 1 << 30,
             send_backlog: 256 << 10,
             stream_window: 256 << 10,
             max_connections: 16_384,

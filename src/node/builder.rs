@@ -106,6 +106,7 @@ impl Threads {
             settings: Arc::clone(&commons.settings),
             environment: Arc::clone(&commons.environment),
             qp: self.qp,
+            blocks: workers[0].blocks().clone(),
             commands: workers.iter().map(|each| Arc::new(Commands::new(each.signal()))).collect(),
             listening: workers[0].listening(workers.len()),
             addresses: Default::default(),

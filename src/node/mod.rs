@@ -3,6 +3,7 @@
 //! A handle and its reactor share one small state for each call, stream or subscription. The handle
 //! changes it and sends a command; the reactor changes it and wakes whoever waits.
 
+mod buffer;
 mod builder;
 mod call;
 mod command;

@@ -14,8 +14,8 @@ use super::{Operation, Peer};
 use crate::wire::name::Name;
 use crate::{CallId, Metadata};
 
-/// Requests in hand may take this much, or four of the longest if that is more.
-const LEAST_LOAD_LIMIT: usize = 1 << 30;
+/// Requests in hand may take this much beside one of the longest.
+const LOAD_LIMIT: usize = 1 << 30;
 
 /// A peer's call, or the opening of its stream.
 #[derive(Debug)]
@@ -76,7 +76,7 @@ impl Share {
         let handlers = load.handlers.fetch_add(1, Ordering::Relaxed);
         let bytes = load.bytes.fetch_add(len, Ordering::Relaxed);
         let fits = handlers < settings.max_calls.saturating_mul(commands.len())
-            && bytes < settings.max_message_len.saturating_mul(4).max(LEAST_LOAD_LIMIT);
+            && bytes < settings.max_message_len.saturating_add(LOAD_LIMIT);
         Some(Self(Arc::clone(shared), len)).filter(|_| fits)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, RwLock};
+use verbline_transport::block::Blocks;
 
 use super::command::Commands;
 use super::events::Events;
@@ -28,6 +29,7 @@ pub(super) struct Shared {
     pub settings: Arc<Settings>,
     pub environment: Arc<dyn Environment>,
     pub qp: QpKind,
+    pub blocks: Blocks,
     /// One for each reactor.
     pub commands: Vec<Arc<Commands>>,
     pub listening: Listening,

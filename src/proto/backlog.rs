@@ -1,5 +1,9 @@
 //! Accepted messages that no packet has had room for yet, in one reusable allocation.
 
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
 /// Each entry is two of these and then its bytes: the message's length, and how much is left.
 const FIELD_LEN: usize = size_of::<u32>();
 const ENTRY_HEADER_LEN: usize = 2 * FIELD_LEN;
@@ -19,6 +23,12 @@ impl<'a> Unsent<'a> {
     pub fn is_whole(&self) -> bool {
         self.rest.len() == self.total_len
     }
+
+    /// Whether it only keeps the place of a [long message](Backlog::push_long).
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.rest.is_empty() && self.total_len > 0
+    }
 }
 
 #[derive(Debug, Default)]
@@ -26,6 +36,11 @@ pub(crate) struct Backlog {
     bytes: Vec<u8>,
     /// Where the first entry begins.
     start: usize,
+    /// The long messages that have not been started.
+    long: VecDeque<Bytes>,
+    /// The length of those, and of one that is under way.
+    long_bytes: usize,
+    long_under_way: bool,
 }
 
 impl Backlog {
@@ -37,7 +52,8 @@ impl Backlog {
     /// Whether a message fits within `limit` bytes. An empty backlog takes any one message.
     #[inline]
     pub fn admits(&self, len: usize, limit: usize) -> bool {
-        self.is_empty() || self.bytes.len() - self.start + ENTRY_HEADER_LEN + len <= limit
+        self.is_empty()
+            || self.bytes.len() - self.start + self.long_bytes + ENTRY_HEADER_LEN + len <= limit
     }
 
     #[inline]
@@ -49,6 +65,35 @@ impl Backlog {
         }
         self.bytes.extend_from_slice(&header(message.total_len, message.rest.len()));
         self.bytes.extend_from_slice(message.rest);
+    }
+
+    /// Adds a message that is not copied, and leaves by other means.
+    pub fn push_long(&mut self, message: Bytes) {
+        self.push(Unsent { total_len: message.len(), rest: &[] });
+        self.long_bytes += message.len();
+        self.long.push_back(message);
+    }
+
+    /// A long message whose turn has come. It stays in the way until it is
+    /// [finished](Self::finish_long).
+    #[inline]
+    pub fn start_long(&mut self) -> Option<Bytes> {
+        if self.long.is_empty() || self.long_under_way || !self.front()?.is_long() {
+            return None;
+        }
+        self.long_under_way = true;
+        self.long.pop_front()
+    }
+
+    pub fn is_long_under_way(&self) -> bool {
+        self.long_under_way
+    }
+
+    pub fn finish_long(&mut self) {
+        if std::mem::take(&mut self.long_under_way) {
+            self.long_bytes -= self.front().map_or(0, |message| message.total_len);
+            self.shorten_front(None);
+        }
     }
 
     #[inline]

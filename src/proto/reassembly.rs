@@ -1,9 +1,6 @@
-//! Putting fragmented messages together again, within a memory budget for the whole worker.
+//! Putting fragmented messages together again, and the worker's memory budget for longer ones.
 
 use std::collections::VecDeque;
-
-/// A message up to this long never waits for the budget, and its connection may keep that much.
-const MODEST_LEN: usize = 1 << 20;
 
 /// One connection's message in the making.
 #[derive(Debug, Default)]
@@ -24,12 +21,8 @@ impl Reassembly {
         self.bytes.len()
     }
 
-    /// Memory is taken as the bytes arrive, never on the strength of `total_len`. `spare` is the
-    /// one long allocation that a worker keeps for all its connections.
-    pub fn begin(&mut self, total_len: usize, spare: &mut Vec<u8>) {
-        if total_len > MODEST_LEN && (1..=2 * total_len).contains(&spare.capacity()) {
-            self.bytes = std::mem::take(spare);
-        }
+    /// Memory is taken as the bytes arrive, never on the strength of `total_len`.
+    pub fn begin(&mut self, total_len: usize) {
         self.bytes.clear();
         self.total_len = Some(total_len);
     }
@@ -53,9 +46,8 @@ impl Reassembly {
         Ok(Some(std::mem::take(&mut self.bytes)))
     }
 
-    pub fn reuse(&mut self, allocation: Vec<u8>, spare: &mut Vec<u8>) {
-        let keeper = if allocation.capacity() > MODEST_LEN { spare } else { &mut self.bytes };
-        *keeper = allocation;
+    pub fn reuse(&mut self, allocation: Vec<u8>) {
+        self.bytes = allocation;
     }
 
     /// Frees the allocation unless a message is in the making.
@@ -66,24 +58,18 @@ impl Reassembly {
     }
 }
 
-/// Decides which connections may go on with a long message. The others get no more credits until
-/// it is their turn, so a crowd of senders is slowed down rather than refused.
+/// Decides which long parcels may come. The others wait their turn, so a crowd of senders is slowed
+/// down rather than refused.
 #[derive(Debug)]
 pub(crate) struct ReassemblyBudget<Id> {
     /// At least the longest message, so that the first in line can always go on eventually.
     free: usize,
-    /// Claims up to this long are granted without being counted.
-    modest: usize,
     waiting: VecDeque<(Id, usize)>,
 }
 
 impl<Id: Copy + Eq> ReassemblyBudget<Id> {
     pub fn new(bytes: usize) -> Self {
-        Self::sparing(MODEST_LEN, bytes)
-    }
-
-    pub fn sparing(modest: usize, bytes: usize) -> Self {
-        Self { free: bytes, modest, waiting: VecDeque::new() }
+        Self { free: bytes, waiting: VecDeque::new() }
     }
 
     pub fn free(&self) -> usize {
@@ -92,9 +78,6 @@ impl<Id: Copy + Eq> ReassemblyBudget<Id> {
 
     /// Returns whether the message may go on at once.
     pub fn claim(&mut self, id: Id, len: usize) -> bool {
-        if len <= self.modest {
-            return true;
-        }
         let admitted = self.waiting.is_empty() && len <= self.free;
         if admitted {
             self.free -= len;
@@ -108,7 +91,6 @@ impl<Id: Copy + Eq> ReassemblyBudget<Id> {
     pub fn release(&mut self, id: Id, len: usize) {
         match self.waiting.iter().position(|&(waiting, _)| waiting == id) {
             Some(place) => drop(self.waiting.remove(place)),
-            None if len <= self.modest => {}
             None => self.free += len,
         }
     }
@@ -129,36 +111,24 @@ mod tests {
     fn a_claimed_length_allocates_nothing_and_cannot_be_overrun() {
         let mut message = Reassembly::default();
         assert!(message.add(b"x").is_err());
-        message.begin(1 << 30, &mut Vec::new());
+        message.begin(1 << 30);
         assert_eq!(message.add(b"abc"), Ok(None));
         assert!(message.bytes.capacity() < 64);
-        message.begin(4, &mut Vec::new());
+        message.begin(4);
         assert_eq!(message.add(b"abc"), Ok(None));
         assert!(message.add(b"de").is_err());
         assert_eq!(message.add(b"d"), Ok(Some(b"abcd".to_vec())));
     }
 
     #[test]
-    fn a_connection_does_not_keep_the_memory_of_a_long_message() {
-        let (mut message, mut spare) = (Reassembly::default(), Vec::new());
-        message.reuse(vec![0; 8 * MODEST_LEN], &mut spare);
-        message.begin(2 * MODEST_LEN, &mut spare);
-        assert_eq!((message.bytes.capacity(), spare.capacity()), (0, 8 * MODEST_LEN));
-        message.begin(8 * MODEST_LEN, &mut spare);
-        assert_eq!((message.bytes.capacity(), spare.capacity()), (8 * MODEST_LEN, 0));
-    }
-
-    #[test]
-    fn long_claims_beyond_the_budget_wait_their_turn_and_modest_ones_pass() {
-        const UNIT: usize = 2 * MODEST_LEN;
+    fn long_claims_beyond_the_budget_wait_their_turn() {
+        const UNIT: usize = 2 << 20;
         let mut budget = ReassemblyBudget::new(10 * UNIT);
         let claims = [('a', 8), ('b', 8), ('c', 1), ('d', 2)];
         assert_eq!(
             claims.map(|(id, len)| budget.claim(id, len * UNIT)),
             [true, false, false, false]
         );
-        assert!(budget.claim('e', MODEST_LEN));
-        budget.release('e', MODEST_LEN);
         budget.release('c', UNIT);
         assert_eq!(budget.admit_next(), None);
         budget.release('a', 8 * UNIT);

@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use verbline_transport::device::Remote;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -19,6 +20,10 @@ pub(crate) struct ChannelId(pub u16);
 impl ChannelId {
     /// How many each side may have open on one connection.
     pub const MAX_OPEN: usize = 4096;
+    /// For a long message, if every other slot is taken.
+    pub const SPARE: Self = Self(Self::MAX_OPEN as u16);
+    /// No channel, but the connection's slices.
+    pub const SLICES: Self = Self(Self::THEIRS - 1);
     const THEIRS: u16 = 1 << 15;
 
     #[inline]
@@ -116,6 +121,8 @@ pub(crate) enum Opening {
         lag: LagCode,
         group: Option<GroupCode>,
     },
+    /// One plain message, which is never refused. `End` says that it has been delivered.
+    LongMessage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,6 +149,7 @@ pub(crate) enum Role {
     },
     /// Words that explain a status. It ends the channel.
     Failure(Status),
+    LongMessage,
 }
 
 /// How the accepting side ends a channel.
@@ -196,15 +204,40 @@ pub(crate) enum Signal {
     },
     /// The receiver has no room to give yet, but is making progress towards it.
     Alive,
+    /// Instead of `Proceed`: the parcel may also come in slices. A chunk still ends it, if need be
+    /// an empty one.
+    Pull,
+    /// The parcel's next bytes can be READ until this is answered.
+    Slice {
+        remote: Remote,
+        len: u32,
+    },
+    /// For the connection's oldest unanswered slice. Unless it was taken, it and all the rest of
+    /// its parcel must come in chunks.
+    Answer {
+        taken: bool,
+    },
 }
 
 impl Signal {
     /// What the smallest packet leaves.
     pub const MAX_LEN: usize = 230;
+    pub const MAX_SLICE_SIGNAL_LEN: usize = 21;
 }
 
 /// A parcel up to this long needs no leave.
 pub(crate) const EAGER_LEN: usize = 256 << 10;
+/// The longest plain message that may come in fragments.
+pub(crate) const MAX_FRAGMENTED_LEN: usize = 1 << 20;
+/// From this length on a parcel goes by rendezvous where it can, and a plain message is a parcel.
+/// Peers need not agree on it.
+pub(crate) const LEAST_PULLED_LEN: usize = 512 << 10;
+const _: () = assert!(EAGER_LEN < LEAST_PULLED_LEN && LEAST_PULLED_LEN <= MAX_FRAGMENTED_LEN);
+
+/// In each direction of a connection.
+pub(crate) const MAX_UNANSWERED_SLICES: usize = 2;
+/// Only a parcel's last slice may be shorter.
+pub(crate) const LEAST_SLICE_LEN: usize = 64 << 10;
 
 /// Follows the packet header in a multicast publication, before the topic and the payload.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -239,6 +272,13 @@ mod tests {
             assert!(bytes.len() <= Signal::MAX_LEN, "{signal:?} takes {}", bytes.len());
             assert_eq!(postcard::from_bytes(&bytes), Ok(signal));
         }
+    }
+
+    #[test]
+    fn the_room_that_is_made_for_a_slice_holds_any() {
+        let key = verbline_transport::device::RemoteKey(u32::MAX);
+        let slice = Signal::Slice { remote: Remote { address: u64::MAX, key }, len: u32::MAX };
+        assert_eq!(postcard::to_stdvec(&slice).unwrap().len(), Signal::MAX_SLICE_SIGNAL_LEN);
     }
 
     #[test]

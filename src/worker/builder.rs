@@ -93,7 +93,7 @@ impl<Threads> Builder<Threads> {
         self
     }
 
-    /// The longest message, sent or received. The default is 64 MiB.
+    /// The longest message, sent or received. The default is 1 GiB.
     pub fn max_message_len(mut self, bytes: usize) -> Self {
         self.settings.max_message_len = bytes;
         self

@@ -87,6 +87,22 @@ impl Worker {
         self.start_call(connection, method, request, options)
     }
 
+    /// Like [`call_with`](Self::call_with), but a request that has to wait is shared instead of
+    /// copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`call`](Self::call).
+    pub fn call_bytes(
+        &mut self,
+        connection: ConnectionId,
+        method: &str,
+        request: &Bytes,
+        options: &CallOptions,
+    ) -> Result<CallId, SendError> {
+        self.start_call(connection, method, request, options)
+    }
+
     #[inline(always)]
     pub(crate) fn start_call(
         &mut self,
@@ -151,6 +167,15 @@ impl Worker {
         self.answer(call, reply)
     }
 
+    /// Like [`reply`](Self::reply), but a reply that has to wait is shared instead of copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`reply`](Self::reply).
+    pub fn reply_bytes(&mut self, call: CallId, reply: &Bytes) -> Result<(), SendError> {
+        self.answer(call, reply)
+    }
+
     #[inline(always)]
     pub(crate) fn answer(
         &mut self,
@@ -197,7 +222,7 @@ impl Worker {
     }
 
     /// Bytes that outlive the callback that was lent `payload`. They hold no receive buffer: a
-    /// payload that came in one packet is copied, and a longer one usually is not.
+    /// payload that came in one packet is copied, and one of 1 MiB or more is not.
     pub fn keep(&self, payload: &[u8]) -> Bytes {
         match std::ptr::eq(payload, &*self.lent) {
             true => self.lent.clone(),

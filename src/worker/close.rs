@@ -207,9 +207,9 @@ impl Worker {
         let (token, serial) = (connection.token, connection.serial);
         self.tokens.remove(&serial);
         self.request(Request::Detached { serial });
-        if let Some(len) = connection.reassembly.total_len() {
-            self.release_reassembly_claim(token, len);
-        }
+        let now = self.outlets.environment.now();
+        self.lingering.adopt(&mut connection, now);
+        self.expire_exposures(now);
         if let Some(link) = connection.link.take() {
             link.credits.close(&mut self.outlets.ports[link.port.0].pools[link.kind as usize]);
             if let Some(reliable) = link.reliable {

@@ -120,9 +120,6 @@ pub(super) struct Connection {
     pub peer_closed: bool,
     /// Something was lost, so nothing after it may be delivered.
     pub deaf: bool,
-    /// Either stops the granting of credits.
-    pub awaits_budget: bool,
-    pub held: bool,
 }
 
 impl Connection {
@@ -154,15 +151,10 @@ impl Connection {
         expected.then_some(self.max_message_len)
     }
 
-    pub fn await_budget(&mut self, waits: bool) {
-        self.awaits_budget = waits;
-        self.hold(self.held);
-    }
-
+    /// Stops or resumes the granting of credits.
     pub fn hold(&mut self, held: bool) {
-        self.held = held;
         if let Some(link) = &mut self.link {
-            link.credits.paused = held || self.awaits_budget;
+            link.credits.paused = held;
         }
     }
 
@@ -251,8 +243,6 @@ impl Connections {
             reassembly: Reassembly::default(),
             peer_closed: false,
             deaf: false,
-            awaits_budget: false,
-            held: false,
         })
     }
 

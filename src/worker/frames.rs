@@ -1,17 +1,20 @@
 //! How channels' frames get onto a link: straight from the program's bytes if nothing is in the
 //! way, and otherwise from their queues. They leave as plain messages do.
 
+use bytes::Bytes;
 use verbline_transport::copy_short;
 
 use super::Worker;
 use super::link::{Link, Outlet};
+use super::transfers::{self, Reads};
 use crate::SendError;
-use crate::proto::mux::{Ledger, Mux, Sink};
+use crate::proto::mux::{Exposed, Ledger, Mux, Piece, Sink, Unread};
 use crate::wire::packet::{FrameKind, Token};
 
 pub(super) struct Frames<'a, 'b> {
     pub link: &'a mut Link,
     pub outlet: &'a mut Outlet<'b>,
+    pub reads: &'a mut Reads,
 }
 
 impl Sink for Frames<'_, '_> {
@@ -30,6 +33,24 @@ impl Sink for Frames<'_, '_> {
         let len = bytes.len().min(packet.room() - head.len());
         packet.add(FrameKind::Chunk, head.len() + len, fill(head, &bytes[..len]));
         Some(len)
+    }
+
+    fn make_room(&mut self, len: usize) -> Option<()> {
+        self.link.packet_for(len, self.outlet).map(drop)
+    }
+
+    fn can_read(&self) -> bool {
+        transfers::can_read(self.link, self.outlet.queue)
+    }
+
+    fn read(&mut self, piece: Piece) -> Result<(), Unread> {
+        // Short frames go ahead of it.
+        self.link.seal(self.outlet);
+        self.reads.post(self.link, self.outlet.queue, piece)
+    }
+
+    fn expose(&mut self, bytes: Bytes) -> Option<Exposed> {
+        transfers::expose(self.link, self.outlet.queue, bytes)
     }
 }
 
@@ -104,8 +125,8 @@ impl Worker {
         let link = self.connections.get_mut(token).and_then(|connection| connection.link.as_mut());
         let written =
             link.filter(|link| link.fits_whole(head.len() + body.len())).and_then(|link| {
-                let outlet = &mut self.outlets.of(link);
-                Frames { link, outlet }.put(kind, head, body)
+                let (outlet, reads) = &mut self.outlets.with_reads(link);
+                Frames { link, outlet, reads }.put(kind, head, body)
             });
         written.map(|()| self.see_off(token)).is_some()
     }

@@ -17,6 +17,7 @@ mod frames;
 mod ids;
 mod link;
 mod link_repair;
+mod long;
 mod multicast;
 pub(crate) mod node;
 mod notices;
@@ -34,6 +35,7 @@ mod stats;
 mod streams;
 mod subscribe;
 mod timers;
+mod transfers;
 mod wait;
 
 use std::any::Any;
@@ -46,6 +48,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use core_affinity::CoreId;
+use verbline_transport::block::Blocks;
 use verbline_transport::device::EventKind;
 use verbline_transport::queue::Sweep;
 
@@ -68,18 +71,23 @@ use self::sleeper::{Sleeper, Source};
 use self::spares::Spares;
 use self::spin::SpinBudget;
 pub use self::stats::Stats;
+use self::transfers::{Lingering, Reads};
 pub(crate) use self::wait::Interrupt;
 use crate::control::WORKER_DROPPED;
 use crate::control::mail::{Hold, Inbox, Mail, PortIndex, Request, Serial};
 use crate::proto::mux::Ledger;
-use crate::proto::reassembly::ReassemblyBudget;
 use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
 use crate::wire::packet::Token;
-use crate::{ConnectOptions, ConnectionInfo, Error, ErrorKind, NodeId};
+use crate::{Buffer, ConnectOptions, ConnectionInfo, Error, ErrorKind, NodeId};
 
-/// Half-received messages may take this much, or four of the longest if that is more.
-const LEAST_REASSEMBLY_BUDGET: usize = 64 << 20;
+/// What long messages may take while they arrive: the longest, and room beside it for three more
+/// within these bounds.
+fn reassembly_budget(longest: usize) -> usize {
+    const LEAST_IN_ALL: usize = 64 << 20;
+    const MOST_BESIDE: usize = 256 << 20;
+    longest.saturating_add(longest.saturating_mul(3).min(MOST_BESIDE)).max(LEAST_IN_ALL)
+}
 
 /// The program's callback.
 trait Handler: FnMut(&mut Worker, Event<'_>) {}
@@ -116,8 +124,7 @@ pub struct Worker {
 
     /// For a message written in place that cannot go straight into a packet.
     scratch: Vec<u8>,
-    reassembly_budget: ReassemblyBudget<Token>,
-    reassembly_spare: Vec<u8>,
+    lingering: Lingering,
     tokens: BTreeMap<Serial, Token>,
     qps: BTreeMap<Serial, HeldQp>,
     /// Retired XRC receive QPs, each held until the CQ has been emptied.
@@ -153,10 +160,8 @@ impl Worker {
         node.control.lock().add_worker(Arc::clone(&inbox), suppliers);
         let settings = Settings::clone(&node.commons.settings);
         let environment = Arc::clone(&node.commons.environment);
-        let reassembly_budget =
-            settings.max_message_len.saturating_mul(4).max(LEAST_REASSEMBLY_BUDGET);
         Ok(Self {
-            ledger: Ledger::new(settings.max_calls, reassembly_budget),
+            ledger: Ledger::new(settings.max_calls, reassembly_budget(settings.max_message_len)),
             topics: Topics::new(environment.random()),
             multicast: Multicast::default(),
             panic: None,
@@ -168,6 +173,7 @@ impl Worker {
                 environment,
                 packing: settings.packing,
                 inline_packet: InlinePacket([0; _]),
+                reads: Reads::default(),
             },
             agenda: Agenda::default(),
             settings,
@@ -179,8 +185,7 @@ impl Worker {
             spin_budget: SpinBudget::default(),
             sleeper,
             scratch: Vec::new(),
-            reassembly_budget: ReassemblyBudget::new(reassembly_budget),
-            reassembly_spare: Vec::new(),
+            lingering: Lingering::default(),
             tokens: BTreeMap::new(),
             qps: BTreeMap::new(),
             sweeps: Vec::new(),
@@ -276,6 +281,20 @@ impl Worker {
         self.connections.get(connection.0)?.info.as_deref()
     }
 
+    /// Allocates `len` bytes that any worker of this node can send without a copy.
+    ///
+    /// # Errors
+    ///
+    /// If the system has not that much memory.
+    pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
+        Buffer::new(self.blocks(), len)
+    }
+
+    /// The node's, which all its devices share.
+    pub(crate) fn blocks(&self) -> &Blocks {
+        self.outlets.ports[0].queue.supplier().blocks()
+    }
+
     fn request(&self, request: Request) {
         self.node.commons.requests.post(request);
     }
@@ -298,7 +317,12 @@ impl Drop for Worker {
                 (ports, std::mem::take(&mut self.connections), std::mem::take(&mut self.qps));
             let shared = (std::mem::take(&mut self.sweeps), self.inbox.clone(), self.node.clone());
             std::mem::forget(std::mem::take(&mut self.datagrams));
-            return std::mem::forget((queues, shared));
+            let transfers = (
+                std::mem::take(&mut self.lingering),
+                std::mem::take(&mut self.outlets.reads),
+                std::mem::take(&mut self.ledger.landings),
+            );
+            return std::mem::forget((queues, shared, transfers));
         }
         self.release_datagrams();
         for link in self.connections.iter_mut().filter_map(|connection| connection.link.as_mut()) {
@@ -309,6 +333,7 @@ impl Drop for Worker {
         }
         // A queue that outlives its worker must stop acknowledging what nobody will read.
         let now = self.outlets.environment.now();
+        self.bequeath_exposures(now);
         for port in &mut ports {
             port.serials.keys().for_each(|&qp| port.queue.drain(qp, now));
             port.queue.expire(now);

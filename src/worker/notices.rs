@@ -46,6 +46,10 @@ impl Worker {
                 let result = Ok(self.lend(&body));
                 handler(self, Event::Reply { call, result });
             }
+            Notice::Item(Purpose::LongMessage, body) => {
+                let payload = self.lend(&body);
+                self.deliver_long(key.connection, payload, handler);
+            }
             Notice::Item(purpose, body) => {
                 let payload = self.lend(&body);
                 handler(self, item(key, purpose, payload));
@@ -81,7 +85,9 @@ impl Worker {
             }
             Notice::Lagging => self.report_lagging(key, handler),
             Notice::CaughtUp => self.topics.stop_waiting_for(key),
-            Notice::Admitted => drop(self.with_mux(key.connection, |mux, _| mux.on_admitted(key))),
+            Notice::Admitted => {
+                drop(self.with_mux(key.connection, |mux, ledger| mux.on_admitted(key, ledger)))
+            }
             Notice::Ended(purpose, error) => self.on_ended(key, purpose, error.as_ref(), handler),
         }
     }
@@ -99,6 +105,7 @@ impl Worker {
             }
             (Purpose::Call, false, Some(error)) => Event::Cancelled { call: CallId(key), error },
             (Purpose::Call, _, None) => return,
+            (Purpose::LongMessage, ..) => return self.on_long_message_ended(key.connection, error),
             (Purpose::Stream | Purpose::Messages, ..) => {
                 Event::StreamClosed { stream: StreamId(key), error }
             }

@@ -3,6 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use bytes::Bytes;
+
 use super::calls::Payload;
 use super::multicast::Group;
 use super::{ConnectionId, Event, Handler, TopicId, Worker};
@@ -146,8 +148,26 @@ impl Worker {
     /// [`SendError::Full`] while a subscriber that is [waited for](Lag::Wait) lags, until
     /// [`Event::TopicWritable`]. Nobody gets a message that is refused.
     pub fn publish(&mut self, topic: TopicId, message: &[u8]) -> Result<u64, SendError> {
+        self.publish_unless_held(topic, message)
+    }
+
+    /// Like [`publish`](Self::publish), but a message that has to wait is shared instead of copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`publish`](Self::publish).
+    pub fn publish_bytes(&mut self, topic: TopicId, message: &Bytes) -> Result<u64, SendError> {
+        self.publish_unless_held(topic, message)
+    }
+
+    #[inline(always)]
+    fn publish_unless_held(
+        &mut self,
+        topic: TopicId,
+        message: impl Payload,
+    ) -> Result<u64, SendError> {
         let group = self.topics.all.get(topic.0).ok_or(SendError::Closed)?.group.as_ref();
-        let (len, limit) = (message.len(), self.settings.max_message_len);
+        let (len, limit) = (message.as_ref().len(), self.settings.max_message_len);
         let limit = group.map_or(limit, |group| group.longest.min(limit));
         if len > limit {
             return Err(SendError::TooLarge { len, limit });
@@ -203,7 +223,7 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn queue_publication(&mut self, key: Key, id: TopicId, payload: bytes::Bytes) {
+    fn queue_publication(&mut self, key: Key, id: TopicId, payload: Bytes) {
         let Topic { name, sequence, .. } = &self.topics.all[id.0];
         let entry = Entry::Publication { topic: name.clone(), sequence: *sequence, payload };
         let holds = self

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use verbline_transport::device::Status;
 use verbline_transport::queue::{self, SendTag};
 
 use super::packet::Receipt;
@@ -98,7 +99,11 @@ impl Worker {
                     made_room = true;
                     self.on_sent(port, tag, succeeded);
                 }
-                queue::Event::Transferred { .. } => made_room = true,
+                queue::Event::Transferred { tag, status, sink } => {
+                    made_room = true;
+                    drop(sink);
+                    self.on_read(tag, status == Status::SUCCESS);
+                }
                 queue::Event::QpFailed { qp, cause } => {
                     if let Some(&serial) = self.outlets.ports[port.0].serials.get(&qp) {
                         self.on_qp_failed(serial, &cause);

@@ -14,6 +14,7 @@ use crate::control::mail::{Origin, PortIndex};
 use crate::proto::credit::Overdrawn;
 use crate::proto::mux::Violation;
 use crate::proto::reliable::Arrival;
+use crate::wire::channel::MAX_FRAGMENTED_LEN;
 use crate::wire::packet::{Flow, Frame, PacketHeader, Token};
 use crate::wire::sequence::SequenceHeader;
 use crate::{Error, ErrorKind, QpKind};
@@ -56,7 +57,7 @@ impl Worker {
     }
 
     #[cold]
-    fn deafen(&mut self, token: Token, error: Error) {
+    pub(super) fn deafen(&mut self, token: Token, error: Error) {
         if let Some(connection) = self.connections.get_mut(token) {
             connection.deaf = true;
         }
@@ -183,10 +184,10 @@ impl Worker {
         let Some(connection) = self.connections.get_mut(token) else { return Ok(None) };
         let longest = connection.longest_expected();
         match frame {
-            Frame::FirstFragment { total_len, bytes } if Some(total_len as usize) <= longest => {
-                connection.reassembly.begin(total_len as usize, &mut self.reassembly_spare);
-                let admitted = self.reassembly_budget.claim(token, total_len as usize);
-                connection.await_budget(!admitted);
+            Frame::FirstFragment { total_len, bytes }
+                if Some(total_len as usize) <= longest.min(Some(MAX_FRAGMENTED_LEN)) =>
+            {
+                connection.reassembly.begin(total_len as usize);
                 self.on_fragment(token, bytes, handler)?;
             }
             Frame::Fragment(bytes) => self.on_fragment(token, bytes, handler)?,
@@ -215,24 +216,12 @@ impl Worker {
         let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
         if let Some(message) = connection.reassembly.add(bytes)? {
             connection.delivered += 1;
-            connection.await_budget(false);
-            self.release_reassembly_claim(token, message.len());
             handler(self, Event::Message { connection: ConnectionId(token), payload: &message });
             if let Some(connection) = self.connections.get_mut(token) {
-                connection.reassembly.reuse(message, &mut self.reassembly_spare);
+                connection.reassembly.reuse(message);
             }
         }
         Ok(())
-    }
-
-    pub(super) fn release_reassembly_claim(&mut self, token: Token, len: usize) {
-        self.reassembly_budget.release(token, len);
-        while let Some(next) = self.reassembly_budget.admit_next() {
-            if let Some(connection) = self.connections.get_mut(next) {
-                connection.await_budget(false);
-                self.agenda.mark_due(connection);
-            }
-        }
     }
 
     /// A packet may have brought credits or an ACK, and may call for some.

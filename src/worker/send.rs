@@ -4,6 +4,7 @@
 //! for the next poll or flush, never for a timer. What finds no credit or buffer waits in the
 //! connection's backlog.
 
+use bytes::Bytes;
 use verbline_transport::copy_short;
 
 use super::connection::Connection;
@@ -11,10 +12,12 @@ use super::link::{Link, Outlet};
 use super::packet::{InlinePacket, OpenPacket};
 use super::port::Port;
 use super::spares::Spares;
+use super::transfers::Reads;
 use super::{ConnectionId, Worker};
 use crate::SendError;
 use crate::environment::Environment;
 use crate::proto::backlog::Unsent;
+use crate::wire::channel::LEAST_PULLED_LEN;
 use crate::wire::packet::{FrameKind, Token};
 
 /// Everything that links send with, apart from the connections so that both can be borrowed.
@@ -24,18 +27,25 @@ pub(super) struct Outlets {
     pub environment: std::sync::Arc<dyn Environment>,
     pub packing: bool,
     pub inline_packet: InlinePacket,
+    pub reads: Reads,
 }
 
 impl Outlets {
     #[inline(always)]
     pub fn of(&mut self, link: &Link) -> Outlet<'_> {
-        Outlet {
+        self.with_reads(link).0
+    }
+
+    #[inline(always)]
+    pub fn with_reads(&mut self, link: &Link) -> (Outlet<'_>, &mut Reads) {
+        let outlet = Outlet {
             queue: &mut self.ports[link.port.0].queue,
             spares: &mut self.spares,
             environment: &*self.environment,
             packing: self.packing,
             inline_packet: &mut self.inline_packet,
-        }
+        };
+        (outlet, &mut self.reads)
     }
 
     #[inline]
@@ -87,6 +97,13 @@ impl Worker {
             return Ok(());
         }
         let Err(fill) = self.send_first(token, len, fill) else { return Ok(()) };
+        if len >= LEAST_PULLED_LEN {
+            return self.send_long(token, len, || {
+                let mut message = vec![0; len];
+                fill(&mut message);
+                message.into()
+            });
+        }
         let connection = admit(self.connections.get_mut(token), len, self.settings.send_backlog)?;
         let link = connection.link.as_mut().filter(|link| link.fits_whole(len));
         let packet = link.filter(|_| connection.backlog.is_empty()).and_then(|link| {
@@ -176,6 +193,9 @@ impl Worker {
     #[inline(never)]
     fn send_unpacked(&mut self, token: Token, message: &[u8]) -> Result<(), SendError> {
         let len = message.len();
+        if len >= LEAST_PULLED_LEN {
+            return self.send_long(token, len, || Bytes::copy_from_slice(message));
+        }
         let connection = admit(self.connections.get_mut(token), len, self.settings.send_backlog)?;
         let left = match &mut connection.link {
             Some(link) if connection.backlog.is_empty() => {
@@ -221,7 +241,7 @@ impl Worker {
 }
 
 #[inline]
-fn admit(
+pub(super) fn admit(
     connection: Option<&mut Connection>,
     len: usize,
     backlog_limit: usize,

@@ -6,6 +6,7 @@ use super::Worker;
 use super::connection::{Closing, Connection, Phase};
 use super::frames::Frames;
 use super::link::{Link, Outlet};
+use super::transfers::Reads;
 use crate::proto::mux::Ledger;
 use crate::wire::packet::{FrameKind, Token};
 use crate::{Error, ErrorKind, SendError};
@@ -53,8 +54,13 @@ impl Worker {
             self.agenda.stamp(connection, now);
         }
         let Some(link) = connection.link.as_ref().filter(|_| may_speak) else { return Ok(()) };
-        let outlet = &mut self.outlets.of(link);
-        let starved = write_out(connection, outlet, now.map(|now| (now, &mut self.ledger)))?;
+        let (mut outlet, reads) = self.outlets.with_reads(link);
+        let channels = now.map(|now| (now, &mut self.ledger, reads));
+        let starved = write_out(connection, &mut outlet, channels)?;
+        if let Some(message) = connection.backlog.start_long() {
+            connection.mux(&self.settings).send_long_message(message);
+            self.agenda.mark_due(connection);
+        }
         if starved && !std::mem::replace(&mut connection.listed.blocked, true) {
             self.agenda.blocked.push_back(token);
         }
@@ -74,14 +80,14 @@ impl Worker {
 fn write_out(
     connection: &mut Connection,
     outlet: &mut Outlet<'_>,
-    mut channels: Option<(Instant, &mut Ledger)>,
+    mut channels: Option<(Instant, &mut Ledger, &mut Reads)>,
 ) -> Result<bool, Error> {
     let Some(link) = &mut connection.link else { return Ok(false) };
     link.starved = false;
     link.retransmit(outlet);
     let mut pump = |link: &mut Link, outlet: &mut Outlet<'_>| {
-        if let Some(((now, ledger), mux)) = channels.take().zip(connection.mux.as_mut()) {
-            mux.pump(&mut Frames { link, outlet }, now, ledger);
+        if let Some(((now, ledger, reads), mux)) = channels.take().zip(connection.mux.as_mut()) {
+            mux.pump(&mut Frames { link, outlet, reads }, now, ledger);
         }
     };
     // Turns change only when there is room, or every other pass could be the fruitless one.
@@ -95,6 +101,9 @@ fn write_out(
             let refusal =
                 SendError::TooLarge { len: message.total_len, limit: connection.max_message_len };
             return Err(Error::new(ErrorKind::InvalidInput, refusal));
+        }
+        if message.is_long() {
+            break;
         }
         let left = link.write(message, outlet);
         connection.backlog.shorten_front(left);

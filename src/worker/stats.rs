@@ -12,6 +12,9 @@ pub struct Stats {
     pub channels: usize,
     /// What those count against windows and budgets: requests, unsent replies and long messages.
     pub channel_bytes: usize,
+    /// The memory that long transfers hold: what peers may READ, what is being received into or a
+    /// device may still write, and what is kept for the next until the worker has been idle.
+    pub transfer_bytes: usize,
     /// QPs on its CQs, draining ones too.
     pub qps: usize,
     /// Send buffers that are being filled or that a device may still read.
@@ -26,6 +29,14 @@ pub struct Stats {
     pub credits_granted: usize,
     /// Lists of work requests handed to a device.
     pub posts: u64,
+    /// RDMA READs that it has posted. The receiver of a long message does the READing.
+    pub reads: u64,
+    /// The bytes that they asked for.
+    pub read_bytes: u64,
+    /// RDMA WRITEs that it has posted.
+    pub writes: u64,
+    /// The bytes that they carried.
+    pub written_bytes: u64,
     /// UD packets sent again.
     pub retransmissions: u64,
     /// Work requests that ended without success.
@@ -42,6 +53,7 @@ impl Worker {
         let mut stats = Stats {
             connections: self.connections.len(),
             channel_bytes: self.ledger.bytes_held(),
+            transfer_bytes: self.transfer_bytes(),
             retransmissions: self.past_retransmissions,
             stray_packets: self.stray_packets,
             ..Stats::default()
@@ -62,6 +74,10 @@ impl Worker {
             stats.receive_buffers += census.receive_buffers;
             stats.receives_posted += census.receives_posted;
             stats.posts += counters.posts;
+            stats.reads += counters.reads;
+            stats.read_bytes += counters.read_bytes;
+            stats.writes += counters.writes;
+            stats.written_bytes += counters.written_bytes;
             stats.flushed_sends += counters.flushed_sends;
             stats.stale_completions += counters.stale_completions;
         }

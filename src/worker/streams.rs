@@ -61,6 +61,15 @@ impl Worker {
         self.write_item(stream, message)
     }
 
+    /// Like [`write`](Self::write), but a message that has to wait is shared instead of copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`write`](Self::write).
+    pub fn write_bytes(&mut self, stream: StreamId, message: &Bytes) -> Result<(), SendError> {
+        self.write_item(stream, message)
+    }
+
     #[inline(always)]
     pub(crate) fn write_item(
         &mut self,

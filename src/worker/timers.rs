@@ -40,6 +40,7 @@ impl Worker {
         if self.agenda.next_idle_check.take_if(|check| *check <= now).is_some() {
             self.check_watched(now);
         }
+        self.expire_exposures(now);
         if let Some(check) = self.agenda.next_idle_check {
             self.agenda.wake_at(check);
         }
@@ -107,21 +108,23 @@ impl Worker {
             // A peer that is granted no packets cannot answer.
             let gagged = connection.link.as_ref().is_some_and(|link| link.credits.paused);
             let waited = if gagged { Duration::ZERO } else { idle_after };
-            let mux = connection.mux.as_mut();
-            let channels_wait =
-                mux.is_some_and(|mux| mux.check_stalls(waited, stall_timeout, &mut self.ledger));
+            let channels_wait: Result<_, Error> =
+                connection.mux.as_mut().map_or(Ok(false), |mux| {
+                    let slices_wait = mux.check_slices(waited, stall_timeout)?;
+                    Ok(slices_wait | mux.check_stalls(waited, stall_timeout, &mut self.ledger))
+                });
             if connection.returning_credits || connection.has_channel_output() {
                 self.agenda.mark_due(connection);
             }
-            match outcome.map(|busy| busy || channels_wait) {
+            match outcome.and_then(|busy| Ok(busy | channels_wait?)) {
                 Ok(true) => self.agenda.watched.push_back(token),
                 Ok(false) => connection.listed.watched = false,
                 Err(error) => self.fail(token, error),
             }
         }
         self.outlets.ports.iter_mut().for_each(|port| port.queue.expedite());
-        if self.agenda.watched.is_empty() {
-            (self.scratch, self.reassembly_spare) = Default::default();
+        if !self.trim_transfers() && self.agenda.watched.is_empty() {
+            self.scratch = Vec::new();
         } else {
             self.agenda.next_idle_check = Some(now + self.settings.idle_after);
         }
@@ -154,7 +157,9 @@ fn check(
     let completed =
         std::mem::replace(&mut watch.delivered, connection.delivered) != connection.delivered;
     let offered = connection.accepted - u64::from(close_deferred);
-    let sending = offered > connection.confirmed || has_channel_output;
+    // A long message is timed by its channel, which knows a queue that moves from a stall.
+    let unconfirmed = offered > connection.confirmed && !connection.backlog.is_long_under_way();
+    let sending = unconfirmed || has_channel_output;
     if !sent && !sending {
         connection.backlog.shrink();
         connection.returning_credits = link.credits.has_surplus();

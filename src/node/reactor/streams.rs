@@ -15,9 +15,9 @@ use crate::proto::lag::ENTRY_COST;
 use crate::wire::channel::Status;
 use crate::{ConnectionId, Error, ErrorKind, Metadata, Outcome, SendError, StreamId, Worker};
 
-/// Each new connection brings a window of its own. Beyond this, or four of the longest messages,
+/// Each new connection brings a window of its own. Beyond this and one of the longest messages,
 /// their senders are cut off.
-const LEAST_INBOX_CEILING: usize = 1 << 30;
+const INBOX_CEILING: usize = 1 << 30;
 
 pub(super) struct OpenStream {
     pub pipe: Arc<Pipe>,
@@ -146,8 +146,7 @@ impl Core {
         payload: &[u8],
     ) {
         let Some(route) = self.route(connection).cloned() else { return };
-        let ceiling =
-            self.shared.settings.max_message_len.saturating_mul(4).max(LEAST_INBOX_CEILING);
+        let ceiling = self.shared.settings.max_message_len.saturating_add(INBOX_CEILING);
         let payload = worker.keep(payload);
         let pause = self.shared.inbox.update(|inbox| {
             (inbox.cost < ceiling).then(|| inbox.push((self.index, connection), route, payload))

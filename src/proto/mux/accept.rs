@@ -80,7 +80,7 @@ impl Mux {
         method: Option<&Name>,
         ledger: &mut Ledger,
     ) {
-        let channel = Channel { turned_away: true, ..Channel::new(Purpose::Call, Timeout::NONE) };
+        let channel = Channel { uncounted: true, ..Channel::new(Purpose::Call, Timeout::NONE) };
         let key = self.table.insert(id, channel);
         self.refuse(key, status, method.map_or("", |name| name), ledger);
     }
@@ -102,6 +102,9 @@ impl Mux {
         opening: Opening,
         ledger: &mut Ledger,
     ) -> Result<(), Violation> {
+        if opening == Opening::LongMessage {
+            return self.accept_long_message(id);
+        }
         if !self.table.is_open_to_peer(id) {
             return Err(SLOT_TAKEN);
         }
@@ -117,7 +120,7 @@ impl Mux {
             Opening::Subscription { pattern, .. } if topic::pattern(pattern).is_err() => {
                 return Err("a malformed pattern");
             }
-            Opening::Messages | Opening::Subscription { .. } => (None, None),
+            Opening::Messages | Opening::Subscription { .. } | Opening::LongMessage => (None, None),
         };
         // A clean close delivers the one-way messages that cross it.
         let applies = |status: &Status| (purpose, *status) != (Purpose::Messages, Status::Closing);
@@ -136,6 +139,7 @@ impl Mux {
                 self.unstamped.push(id);
             }
             Opening::Messages => self.messages = Some(id),
+            Opening::LongMessage => {}
             Opening::Subscription { pattern, lag, group } => {
                 channel.known = true;
                 notice = Some(Notice::Subscribe { pattern, lag: lag.into(), group });
@@ -143,6 +147,18 @@ impl Mux {
         }
         let key = self.table.insert(id, channel);
         ledger.notices.extend(notice.map(|notice| (key, notice)));
+        Ok(())
+    }
+
+    fn accept_long_message(&mut self, id: ChannelId) -> Result<(), Violation> {
+        let spare = !id.is_ours() && id.slot() == ChannelId::SPARE.slot();
+        if !(spare || self.table.is_open_to_peer(id)) || self.long_message.replace(id).is_some() {
+            return Err(SLOT_TAKEN);
+        }
+        let channel = Channel::new(Purpose::LongMessage, Timeout::NONE);
+        let mut channel = Channel { known: false, uncounted: true, ..channel };
+        channel.pipe();
+        self.table.insert(id, channel);
         Ok(())
     }
 

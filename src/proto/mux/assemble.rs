@@ -3,12 +3,12 @@
 use bytes::Bytes;
 
 use super::accept::MAX_REASON_LEN;
-use super::channel::{Purpose, Receiving, cost};
+use super::channel::{Outgoing, Purpose, Receiving, Store, cost};
 use super::receive::MISPLACED;
 use super::{Key, Ledger, Mux, Notice, Violation};
-use crate::Metadata;
 use crate::proto::lag::Entry;
-use crate::wire::channel::{ChannelId, EAGER_LEN, Role, Status};
+use crate::wire::channel::{ChannelId, EAGER_LEN, LEAST_PULLED_LEN, Role, Signal, Status};
+use crate::{Error, ErrorKind, Metadata};
 
 /// A transfer must advance by this much between checks, or a trickle could hold its claim for ever.
 const LEAST_ADVANCE: usize = 4096;
@@ -43,15 +43,16 @@ impl Mux {
             Role::Request => inlet.heading.is_some() && (purpose == Purpose::Call || len == 0),
             Role::Reply => id.is_ours() && purpose == Purpose::Call,
             Role::Failure(_) => id.is_ours(),
+            Role::LongMessage => !id.is_ours() && purpose == Purpose::LongMessage,
             Role::Item | Role::Publication { .. } => true,
         };
-        if !belongs || (!deaf && inlet.receiving.is_some()) {
+        if !belongs || inlet.receiving.as_ref().is_some_and(|parcel| !deaf || parcel.offered > 0) {
             return Err(MISPLACED);
         }
         // A stream that has been released is still told why it failed.
         let unwanted = deaf && !matches!(role, Role::Failure(_));
         let cost = if is_item && !deaf { cost(len, limits.window) } else { 0 };
-        inlet.receiving = Some(Receiving { role, len, bytes: None, missing: len, cost });
+        inlet.receiving = Some(Receiving::new(role, len, cost));
         if len == 0 {
             self.on_parcel(id, ledger);
         } else if unwanted {
@@ -63,10 +64,10 @@ impl Mux {
             }
             inlet.claim = Some(len);
             if ledger.claim(key, len) {
-                self.on_admitted(key);
+                self.on_admitted(key, ledger);
             }
         } else {
-            inlet.receiving.iter_mut().for_each(Receiving::allocate);
+            inlet.receiving.iter_mut().for_each(|parcel| parcel.allocate(ledger));
             // The peer begins another only if it has given up on the one before.
             let given_up = self.assembling.replace(id).filter(|&other| other != id);
             if let Some(channel) = given_up.and_then(|other| self.table.get_mut(other)) {
@@ -76,10 +77,17 @@ impl Mux {
         Ok(())
     }
 
-    pub fn on_admitted(&mut self, key: Key) {
+    pub fn on_admitted(&mut self, key: Key, ledger: &mut Ledger) {
         let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) else { return };
         let inlet = &mut channel.pipe().inlet;
-        inlet.receiving.iter_mut().for_each(Receiving::allocate);
+        let Some(parcel) = &mut inlet.receiving else { return };
+        parcel.allocate(ledger);
+        if parcel.bytes.is_none() {
+            let message =
+                format!("cannot allocate {} bytes for a message; free some memory", parcel.len);
+            let error = Error::new(ErrorKind::Exhausted, message);
+            return self.abort(key.id(), Status::Overloaded, Some(error), ledger);
+        }
         inlet.owes_leave = true;
         self.make_ready(key.id());
     }
@@ -94,14 +102,22 @@ impl Mux {
         let deaf = channel.deaf;
         let pipe = channel.pipe();
         let parcel = pipe.inlet.receiving.as_mut().filter(|parcel| deaf || parcel.bytes.is_some());
-        let parcel = parcel.ok_or("a chunk that was not expected")?;
+        let parcel =
+            parcel.filter(|parcel| parcel.offered == 0).ok_or("a chunk that was not expected")?;
         let missing = parcel.missing.checked_sub(chunk.len()).ok_or("a chunk that is too long")?;
         if missing / LEAST_ADVANCE != parcel.missing / LEAST_ADVANCE || missing == 0 {
             pipe.advanced = true;
             *ledger.turnover(id) += u64::from(pipe.inlet.claim.is_some());
         }
-        parcel.missing = missing;
-        parcel.bytes.iter_mut().for_each(|bytes| bytes.extend_from_slice(chunk));
+        match &mut parcel.bytes {
+            Some(Store::Heap(bytes)) => bytes.extend_from_slice(chunk),
+            Some(Store::Landing(landing)) => {
+                let place = landing.lease(parcel.len - parcel.missing..parcel.len - missing);
+                place.ok_or("a chunk where a slice is being read")?.copy_from_slice(chunk);
+            }
+            None => {}
+        }
+        (parcel.missing, parcel.next_slice) = (missing, None);
         if missing == 0 {
             self.on_parcel(id, ledger);
         }
@@ -114,19 +130,29 @@ impl Mux {
         let Some(channel) = self.table.get_mut(id) else { return };
         let (purpose, timeout, deaf) = (channel.purpose, channel.timeout, channel.deaf);
         let inlet = &mut channel.pipe().inlet;
-        let Some(Receiving { role, bytes, .. }) = inlet.receiving.take() else { return };
-        let bytes = bytes.unwrap_or_default();
+        let Some(Receiving { role, bytes, len, .. }) = inlet.receiving.take() else { return };
+        let bytes = match bytes {
+            Some(Store::Heap(bytes)) => bytes.into(),
+            Some(Store::Landing(landing)) => {
+                landing.into_bytes(len).expect("no slice is unanswered, so no READ is under way")
+            }
+            None => Bytes::new(),
+        };
         let notice = match role {
             Role::Failure(status) => return self.on_end(id, status, &bytes, ledger),
             Role::Reply => {
                 if channel.known {
-                    ledger.tell(key, Notice::Reply(bytes.into()));
+                    ledger.tell(key, Notice::Reply(bytes));
                 }
                 return self.remove(id, ledger);
             }
             _ if deaf => return,
             Role::Metadata => {
-                return inlet.heading.iter_mut().next().map_or((), |it| it.1 = Metadata(bytes));
+                return inlet
+                    .heading
+                    .iter_mut()
+                    .next()
+                    .map_or((), |it| it.1 = Metadata(bytes.into()));
             }
             // Checked again, since many openings may have come before any of their requests.
             Role::Request if overloaded => return self.refuse(key, Status::Overloaded, "", ledger),
@@ -134,11 +160,16 @@ impl Mux {
                 let Some((method, metadata)) = inlet.heading.take() else { return };
                 (channel.known, channel.request_len) = (true, bytes.len() as u32);
                 self.requests_like(id, bytes.len()).into_iter().for_each(|all| *all += bytes.len());
-                Notice::Request { purpose, method, metadata, body: bytes.into(), timeout }
+                Notice::Request { purpose, method, metadata, body: bytes, timeout }
             }
-            Role::Item => Notice::Item(purpose, bytes.into()),
+            Role::Item => Notice::Item(purpose, bytes),
+            Role::LongMessage => {
+                channel.pipe().outlet.push(Outgoing::Signal(Signal::End(Status::Done)));
+                ledger.tell(key, Notice::Item(purpose, bytes));
+                return self.deafen(id, ledger);
+            }
             Role::Publication { topic, sequence } => {
-                Notice::Entry(Entry::Publication { topic, sequence, payload: Bytes::from(bytes) })
+                Notice::Entry(Entry::Publication { topic, sequence, payload: bytes })
             }
         };
         ledger.tell(key, notice);
@@ -147,7 +178,16 @@ impl Mux {
 }
 
 impl Receiving {
-    fn allocate(&mut self) {
-        self.bytes = Some(Vec::with_capacity(self.len));
+    fn new(role: Role, len: usize, cost: usize) -> Self {
+        let (next_slice, declined) = (None, false);
+        Self { role, len, missing: len, bytes: None, cost, next_slice, declined, offered: 0 }
+    }
+
+    /// Only a long one can be left without memory.
+    fn allocate(&mut self, ledger: &mut Ledger) {
+        self.bytes = match self.len {
+            LEAST_PULLED_LEN.. => ledger.landings.take(self.len).map(Store::Landing),
+            _ => Some(Store::Heap(Vec::with_capacity(self.len))),
+        };
     }
 }

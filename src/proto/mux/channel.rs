@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::landing::Landing;
 use crate::Metadata;
 use crate::proto::lag::{ENTRY_COST, LagQueue};
 use crate::wire::channel::{EAGER_LEN, Role, Signal, Timeout};
@@ -16,6 +17,7 @@ pub(crate) enum Purpose {
     Stream,
     Messages,
     Subscription,
+    LongMessage,
 }
 
 pub(super) struct Channel {
@@ -28,8 +30,8 @@ pub(super) struct Channel {
     pub known: bool,
     /// Nothing that arrives is wanted any more.
     pub deaf: bool,
-    /// It was turned away at its opening, so it takes the place of no other peer's call.
-    pub turned_away: bool,
+    /// It was turned away at its opening, or cannot be, so it takes the place of no peer's call.
+    pub uncounted: bool,
     /// The length of a call's request, which counts against a window until the end.
     pub request_len: u32,
     pub timeout: Timeout,
@@ -47,7 +49,7 @@ impl Channel {
             sent: true,
             known: true,
             deaf: false,
-            turned_away: false,
+            uncounted: false,
             request_len: 0,
             timeout,
             deadline: None,
@@ -95,6 +97,10 @@ pub(super) struct Sending {
     pub role: Role,
     pub rest: Bytes,
     pub awaits_leave: bool,
+    /// It is going in slices.
+    pub pulled: bool,
+    /// How much of `rest` is in slices that have not been answered.
+    pub offered: usize,
 }
 
 /// The sending half.
@@ -110,6 +116,8 @@ pub(super) struct Outlet {
     /// The program was refused, and waits to hear of room.
     pub refused: bool,
     pub finished: bool,
+    /// Once all is sent, the peer owes the end at once.
+    pub awaits_end: bool,
     pub reply_len: usize,
     pub synced: u64,
     pub feed: Option<Box<Feed>>,
@@ -149,9 +157,27 @@ pub(super) struct Receiving {
     pub len: usize,
     pub missing: usize,
     /// `None` while it waits for its turn, and once it is not wanted.
-    pub bytes: Option<Vec<u8>>,
+    pub bytes: Option<Store>,
     /// What it takes of the window.
     pub cost: usize,
+    /// Where its next slice begins, while the peer may send any.
+    pub next_slice: Option<usize>,
+    /// A slice could not be READ, so the rest comes in chunks.
+    pub declined: bool,
+    /// How much of what is missing is in slices that have not been answered.
+    pub offered: usize,
+}
+
+/// Where a parcel's bytes go.
+pub(super) enum Store {
+    Heap(Vec<u8>),
+    Landing(Landing),
+}
+
+impl Store {
+    pub fn landing(&self) -> Option<&Landing> {
+        if let Self::Landing(landing) = self { Some(landing) } else { None }
+    }
 }
 
 /// The receiving half.

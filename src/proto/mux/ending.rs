@@ -19,7 +19,7 @@ impl Mux {
             self.dismantle(id, pipe, ledger);
         }
         if !id.is_ours() {
-            ledger.accepted -= usize::from(!channel.turned_away);
+            ledger.accepted -= usize::from(!channel.uncounted);
         } else if std::mem::take(&mut self.refused) {
             ledger.tell(self.table.key(id), Notice::Vacancy);
         }
@@ -29,11 +29,16 @@ impl Mux {
     fn dismantle(&mut self, id: ChannelId, mut pipe: Box<Pipe>, ledger: &mut Ledger) {
         self.forget_outlet(id, std::mem::take(&mut pipe.outlet), ledger);
         self.forget_inlet(id, pipe.inlet.claim, ledger);
+        self.long_message.take_if(|long_message| *long_message == id);
+        self.table.withhold_spare();
     }
 
     fn forget_outlet(&mut self, id: ChannelId, outlet: Outlet, ledger: &mut Ledger) {
         if outlet.awaits_turn {
             self.awaiting_turn.retain(|&other| other != id);
+        }
+        if outlet.sending.is_some_and(|sending| sending.pulled) {
+            self.offers.waiting.retain(|key| key.id() != id);
         }
         self.pass_turn(id);
         self.reply_bytes -= outlet.reply_len;
@@ -135,7 +140,8 @@ impl Mux {
         {
             ledger.tell(self.table.key(id), Notice::Entry(Entry::Gap { topic: None, missing }));
         }
-        let done = status == Status::Done && channel.purpose == Purpose::Stream;
+        let done = status == Status::Done
+            && matches!(channel.purpose, Purpose::Stream | Purpose::LongMessage);
         let sent = channel.sent;
         let error = (!done).then(|| explain(status, text)).map(|error| match error.outcome() {
             Outcome::Unknown if !sent => error.with_outcome(Outcome::NotSent),

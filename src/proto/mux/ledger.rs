@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 
+use super::landing::Landings;
 use super::{Key, Purpose};
 use crate::proto::lag::Entry;
 use crate::proto::reassembly::ReassemblyBudget;
-use crate::wire::channel::{ChannelId, EAGER_LEN, GroupCode, Timeout};
+use crate::wire::channel::{ChannelId, GroupCode, Timeout};
 use crate::wire::name::Name;
 use crate::{Error, Lag, Metadata};
 
@@ -51,6 +52,7 @@ pub(crate) enum Notice {
 
 pub(crate) struct Ledger {
     pub notices: VecDeque<(Key, Notice)>,
+    pub landings: Landings,
     pub methods: BTreeMap<Name, Purpose>,
     /// The program itself refuses the methods that it lacks.
     pub takes_any_method: bool,
@@ -71,13 +73,14 @@ impl Ledger {
     pub fn new(max_accepted: usize, budget: usize) -> Self {
         Self {
             notices: VecDeque::new(),
+            landings: Landings::default(),
             methods: BTreeMap::new(),
             takes_any_method: false,
             accepted: 0,
             max_accepted,
             reply_bytes: 0,
             budget,
-            budgets: [(); 2].map(|()| ReassemblyBudget::sparing(EAGER_LEN, budget)),
+            budgets: [(); 2].map(|()| ReassemblyBudget::new(budget)),
             turnover: [0; 2],
         }
     }

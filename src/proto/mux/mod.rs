@@ -9,8 +9,11 @@ mod assemble;
 mod channel;
 mod ending;
 mod feed;
+mod landing;
 mod ledger;
+mod offer;
 mod open;
+mod pull;
 mod receive;
 mod send;
 mod table;
@@ -23,7 +26,12 @@ use std::time::Instant;
 
 use self::aliases::{Aliases, PeerAliases};
 pub(crate) use self::channel::Purpose;
+pub(crate) use self::landing::Landing;
 pub(crate) use self::ledger::{Ledger, Notice};
+pub(crate) use self::offer::Exposed;
+use self::offer::Offers;
+use self::pull::Pulls;
+pub(crate) use self::pull::{PIECE_LEN, Piece, SliceNumber, Unread};
 pub(crate) use self::send::Sink;
 pub(crate) use self::table::Key;
 use self::table::Table;
@@ -80,6 +88,12 @@ pub(crate) struct Mux {
     /// The peer's channel for one-way messages.
     messages: Option<ChannelId>,
     messages_paused: bool,
+    /// The peer's channel for a long plain message.
+    long_message: Option<ChannelId>,
+    offers: Offers,
+    pulls: Pulls,
+    /// [`ChannelId::SLICES`] is among the ready.
+    slices_listed: bool,
 }
 
 impl Mux {
@@ -102,6 +116,10 @@ impl Mux {
             earliest: None,
             messages: None,
             messages_paused: false,
+            long_message: None,
+            offers: Offers::default(),
+            pulls: Pulls::default(),
+            slices_listed: false,
         }
     }
 
@@ -130,7 +148,7 @@ impl Mux {
             channel.purpose == Purpose::Call
                 || channel.pipe.as_ref().is_some_and(|pipe| !pipe.outlet.is_empty())
         };
-        self.has_output() || self.table.iter().any(busy)
+        self.has_output() || self.has_slices() || self.table.iter().any(busy)
     }
 
     /// Whether a call is in flight that will end by its own deadline.
@@ -142,6 +160,17 @@ impl Mux {
     fn make_ready(&mut self, id: ChannelId) {
         if self.table.set_listed(id, true) {
             self.ready.push_back(id);
+        }
+    }
+
+    fn has_slices(&self) -> bool {
+        !(self.offers.unanswered.is_empty() && self.pulls.is_empty())
+    }
+
+    /// Slices take their turns among the channels, so the short paths need not look for them.
+    fn make_slices_ready(&mut self) {
+        if !std::mem::replace(&mut self.slices_listed, true) {
+            self.ready.push_back(ChannelId::SLICES);
         }
     }
 

@@ -166,6 +166,19 @@ impl Mux {
         }
     }
 
+    /// Sends a plain message on a channel of its own. The one before must have ended.
+    pub fn send_long_message(&mut self, message: Bytes) {
+        let id = self.table.next_id().unwrap_or(ChannelId::SPARE);
+        let channel = Channel::new(Purpose::LongMessage, Timeout::NONE);
+        let mut channel = Channel { announced: false, ..channel };
+        let outlet = &mut channel.pipe().outlet;
+        outlet.push(Outgoing::Signal(Signal::Open(Opening::LongMessage)));
+        outlet.push(Outgoing::Parcel(Role::LongMessage, message));
+        outlet.awaits_end = true;
+        self.table.insert(id, channel);
+        self.make_ready(id);
+    }
+
     pub fn carries_messages(&self) -> bool {
         self.messages.is_some()
     }
@@ -184,6 +197,7 @@ impl Purpose {
             Opening::Call { .. } => Self::Call,
             Opening::Stream { .. } => Self::Stream,
             Opening::Messages => Self::Messages,
+            Opening::LongMessage => Self::LongMessage,
             Opening::Subscription { .. } => Self::Subscription,
         }
     }

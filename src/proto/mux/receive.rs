@@ -62,7 +62,7 @@ impl Mux {
             Purpose::Subscription => published && id.is_ours(),
             Purpose::Stream => !published && channel.known,
             Purpose::Messages => !published && !id.is_ours(),
-            Purpose::Call => false,
+            Purpose::Call | Purpose::LongMessage => false,
         };
         let inlet = &mut channel.pipe().inlet;
         if !deaf && (!belongs || inlet.finished || inlet.receiving.is_some()) {
@@ -86,6 +86,8 @@ impl Mux {
     ) -> Result<(), Violation> {
         let signal = match postcard::from_bytes(bytes).map_err(|_| "a malformed signal")? {
             Signal::Open(opening) => return self.on_open(id, opening, ledger),
+            Signal::Slice { remote, len } => return self.on_slice(id, remote, len as usize),
+            Signal::Answer { taken } => return self.on_answer(taken),
             signal => signal,
         };
         let (key, ours, peer_window) = (self.table.key(id), id.is_ours(), self.limits.peer_window);
@@ -102,6 +104,7 @@ impl Mux {
                     pipe.advanced |= std::mem::take(&mut sending.awaits_leave);
                 }
             }
+            Signal::Pull => self.on_pull(key),
             Signal::Credit(bytes) => {
                 let pipe = channel.pipe();
                 pipe.outlet.uncredited = pipe.outlet.uncredited.saturating_sub(bytes as usize);

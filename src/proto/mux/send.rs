@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 
-use super::channel::{Outgoing, Sending, cost};
-use super::{Ledger, Mux, Notice};
+use super::channel::{Outgoing, Sending, Store, cost};
+use super::{Exposed, Ledger, Mux, Notice, Piece, Unread};
 use crate::wire::channel::{Alias, ChannelId, EAGER_LEN, NamedHead, Opening, Role, Signal, Status};
 use crate::wire::name::Name;
 use crate::wire::packet::FrameKind;
@@ -14,7 +14,7 @@ use crate::{Error, SendError};
 /// A chunk begins a new packet rather than make do with less room than this.
 const LEAST_CHUNK_LEN: usize = 128;
 
-/// Where frames go.
+/// Where frames and READs go.
 pub(crate) trait Sink {
     /// The longest body that any frame can have.
     fn longest(&self) -> usize;
@@ -25,6 +25,17 @@ pub(crate) trait Sink {
     /// Writes a chunk with as much of `bytes` as there is room for, if that is `least` or more.
     /// Returns how much.
     fn put_chunk(&mut self, head: &[u8], bytes: &[u8], least: usize) -> Option<usize>;
+
+    /// Sees to it that a frame with a body this long can be put, or returns `None`.
+    fn make_room(&mut self, len: usize) -> Option<()>;
+
+    fn can_read(&self) -> bool;
+
+    /// [`Mux::on_read`] must follow if it is posted.
+    fn read(&mut self, piece: Piece) -> Result<(), Unread>;
+
+    /// `None` if the peer cannot READ, or the bytes cannot be pinned.
+    fn expose(&mut self, bytes: Bytes) -> Option<Exposed>;
 }
 
 /// What came of a channel's turn, if the sink had room.
@@ -57,11 +68,24 @@ impl Mux {
     ) -> Option<Turn> {
         let (key, limits) = (self.table.key(id), self.limits);
         let Some(pipe) = self.table.get_mut(id).and_then(|channel| channel.pipe.as_mut()) else {
-            return Some(Turn::Idle);
+            return if id == ChannelId::SLICES {
+                self.serve_slices(sink, ledger)
+            } else {
+                Some(Turn::Idle)
+            };
         };
         let (inlet, outlet) = (&mut pipe.inlet, &mut pipe.outlet);
         if inlet.owes_leave {
-            put_signal(sink, id, &Signal::Proceed)?;
+            let pullable = inlet.receiving.as_mut().filter(|parcel| {
+                let untouched = parcel.missing == parcel.len;
+                untouched && matches!(parcel.bytes, Some(Store::Landing(_))) && sink.can_read()
+            });
+            put_signal(
+                sink,
+                id,
+                if pullable.is_some() { &Signal::Pull } else { &Signal::Proceed },
+            )?;
+            pullable.into_iter().for_each(|parcel| parcel.next_slice = Some(0));
             inlet.owes_leave = false;
         } else if let Some(consumed) = inlet.credit_due(limits.window) {
             put_signal(sink, id, &Signal::Credit(consumed as u64))?;
@@ -76,7 +100,7 @@ impl Mux {
             put_signal(sink, id, &Signal::Synced(number))?;
             inlet.owes_sync = None;
         } else if let Some(sending) = &mut outlet.sending {
-            if sending.awaits_leave {
+            if sending.awaits_leave || sending.pulled || sending.offered > 0 {
                 return Some(Turn::Idle);
             }
             let least = sending.rest.len().min(LEAST_CHUNK_LEN);
@@ -99,6 +123,15 @@ impl Mux {
             };
         }
         Some(Turn::Used)
+    }
+
+    #[inline(never)]
+    fn serve_slices(&mut self, sink: &mut impl Sink, ledger: &mut Ledger) -> Option<Turn> {
+        self.read_slices(sink)?;
+        self.answer_slices(sink, ledger)?;
+        self.offer_slices(sink)?;
+        self.slices_listed = false;
+        Some(Turn::Idle)
     }
 
     fn send_signal(
@@ -179,7 +212,8 @@ impl Mux {
         }
         let Some(Outgoing::Parcel(role, rest)) = self.dequeue(id, ledger) else { return None };
         if chunked {
-            let sending = Sending { role, rest, awaits_leave: len > EAGER_LEN };
+            let sending =
+                Sending { role, rest, awaits_leave: len > EAGER_LEN, pulled: false, offered: 0 };
             self.table.get_mut(id)?.pipe().outlet.sending = Some(sending);
         } else {
             self.after_parcel(id, &role, ledger);
@@ -243,7 +277,7 @@ fn alias_of(name: &Name, aliases: &mut super::Aliases, sink: &mut impl Sink) -> 
     })
 }
 
-fn put_signal(sink: &mut impl Sink, id: ChannelId, signal: &Signal) -> Option<()> {
+pub(super) fn put_signal(sink: &mut impl Sink, id: ChannelId, signal: &Signal) -> Option<()> {
     let mut buffer = [0; Signal::MAX_LEN];
     let bytes = postcard::to_slice(signal, &mut buffer).expect("names are short enough to fit");
     sink.put(FrameKind::Signal, &id.head(), bytes)

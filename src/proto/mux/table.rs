@@ -126,6 +126,11 @@ impl Table {
         Some(channel)
     }
 
+    /// Call after a removal, so that no other kind of channel gets the spare slot.
+    pub fn withhold_spare(&mut self) {
+        self.vacant.pop_if(|id| *id == ChannelId::SPARE);
+    }
+
     /// Returns whether that changes it.
     #[inline]
     pub fn set_listed(&mut self, id: ChannelId, listed: bool) -> bool {

@@ -7,6 +7,21 @@ use super::{Ledger, Mux};
 use crate::wire::channel::Status;
 use crate::{Error, ErrorKind, Lag};
 
+/// How long the slices in one direction have gone without progress.
+#[derive(Default)]
+pub(super) struct Patience {
+    pub advanced: bool,
+    stalled_for: Duration,
+}
+
+impl Patience {
+    fn check(&mut self, waits: bool, interval: Duration) -> Duration {
+        let stalled = waits & !std::mem::take(&mut self.advanced);
+        self.stalled_for = if stalled { self.stalled_for + interval } else { Duration::ZERO };
+        self.stalled_for
+    }
+}
+
 impl Mux {
     /// Starts the timeouts of new channels, and returns when the next may end. Doing this after
     /// their requests have left keeps the clock off their path, and can only make them longer.
@@ -36,6 +51,28 @@ impl Mux {
             self.abort(id, Status::TimedOut, Some(error), ledger);
         }
         self.earliest
+    }
+
+    /// Like [`check_stalls`](Self::check_stalls), and to be called before it. A slice cannot be
+    /// taken back, so one that has stalled is an error for the whole connection.
+    pub fn check_slices(&mut self, interval: Duration, limit: Duration) -> Result<bool, Error> {
+        if std::mem::take(&mut self.pulls.brought_data) {
+            // Parcels take turns, so the progress of one is that of all.
+            for id in self.table.ids() {
+                if let Some(pipe) = self.table.get_mut(id).and_then(|each| each.pipe.as_mut()) {
+                    pipe.advanced |=
+                        pipe.inlet.receiving.as_ref().is_some_and(|it| it.next_slice.is_some());
+                }
+            }
+        }
+        let offers = self.offers.patience.check(!self.offers.unanswered.is_empty(), interval);
+        if offers.max(self.pulls.patience.check(!self.pulls.is_empty(), interval)) > limit {
+            let message = format!(
+                "a long transfer has made no progress for {limit:?}; poll the peer's worker, or raise `stall_timeout`"
+            );
+            return Err(Error::new(ErrorKind::Stalled, message));
+        }
+        Ok(self.has_slices())
     }
 
     /// Ends the channels that have waited `limit` for the peer, given that the last check was
@@ -97,6 +134,7 @@ fn awaits_peer(Pipe { outlet, inlet, .. }: &Pipe, window: usize) -> bool {
     }
     let needs_credit = outlet.queue.front().is_some_and(|next| next.item_len().is_some());
     (blocked && (needs_credit || outlet.sending.is_some()))
+        || (outlet.awaits_end && outlet.is_empty())
         || (inlet.claim.is_some() && inlet.receiving.as_ref().is_some_and(|it| it.bytes.is_some()))
 }
 

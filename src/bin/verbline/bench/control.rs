@@ -9,7 +9,7 @@ use crate::failure::{Failure, Result};
 use crate::units;
 
 /// The library's default limit, and so the most that a client can make a listener allocate.
-pub const MAX_SIZE: usize = 64 << 20;
+pub const MAX_SIZE: usize = 1 << 30;
 const MAX_REASON_CHARS: usize = 400;
 
 /// The client asks one thing at a time, and waits for the answer.
@@ -30,6 +30,9 @@ pub enum Control {
     Goodbye,
     /// Why the sender gives up.
     Failed(String),
+    /// Answered by `ReadBytes`: all that the listener has fetched by RDMA READ.
+    CountReadBytes,
+    ReadBytes(u64),
 }
 
 /// What the listener must know about the messages of one size.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use verbline::{CallId, ConnectionId, SendError, TopicId, Worker};
+use verbline::{Bytes, CallId, ConnectionId, SendError, TopicId, Worker};
 
 use super::arrival::{Arrival, Message, Publication, Reply};
 use super::payload::fill;
@@ -71,6 +71,50 @@ impl Layer for Messages {
             fill(number, buffer);
             worker.send(self.0, buffer)
         }
+    }
+}
+
+/// Long messages, from the library's own memory.
+pub struct Buffers {
+    connection: ConnectionId,
+    message: Bytes,
+    /// Which one it holds.
+    number: u64,
+}
+
+impl Buffers {
+    /// Shorter messages are copied into packets wherever they lie.
+    pub const LEAST_SIZE: usize = 256 << 10;
+
+    pub fn new(worker: &Worker, connection: ConnectionId, size: usize) -> Result<Self> {
+        let mut buffer = worker.buffer(size)?;
+        fill(0, &mut buffer);
+        Ok(Self { connection, message: buffer.into(), number: 0 })
+    }
+}
+
+impl Layer for Buffers {
+    type Arrival = Message;
+
+    fn send(&mut self, worker: &mut Worker, _: u64, _: &[u8]) -> Result<(), SendError> {
+        worker.send_bytes(self.connection, &self.message)
+    }
+
+    /// The last buffer may still be on its way, so each message gets its own.
+    fn send_numbered(
+        &mut self,
+        worker: &mut Worker,
+        number: u64,
+        spare: &mut [u8],
+    ) -> Result<(), SendError> {
+        if number != self.number {
+            let Ok(mut buffer) = worker.buffer(spare.len()) else {
+                return Messages(self.connection).send_numbered(worker, number, spare);
+            };
+            fill(number, &mut buffer);
+            (self.message, self.number) = (buffer.into(), number);
+        }
+        worker.send_bytes(self.connection, &self.message)
     }
 }
 

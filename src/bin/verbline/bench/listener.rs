@@ -38,6 +38,7 @@ fn serve(link: &mut Link) -> Result<()> {
     loop {
         let answer = match round.next_request(link)? {
             Control::CountConnections => Control::Connections(link.other_connections()),
+            Control::CountReadBytes => Control::ReadBytes(link.worker.stats().read_bytes),
             Control::Start(plan) => {
                 round = Round::new(link, plan)?;
                 link.begin_size(plan.size);

@@ -14,7 +14,8 @@ use super::args::{Args, Test};
 use super::arrival::Arrival;
 use super::clock::{Schedule, Stopwatch};
 use super::control::{Answer, Control, Plan};
-use super::layer::{CLIENT_TOPIC, Calls, LISTENER_TOPIC, Layer, Messages, Publications, Settled};
+use super::layer::{Buffers, Calls, Layer, Messages, Publications, Settled};
+use super::layer::{CLIENT_TOPIC, LISTENER_TOPIC};
 use super::link::{Link, no_data};
 use super::payload::{Sink, Source};
 use super::progress::Progress;
@@ -34,6 +35,8 @@ pub struct Measurement {
     pub size: usize,
     pub count: u64,
     pub elapsed: Duration,
+    /// For bandwidth, how many messages' worth of bytes the listener fetched by RDMA READ.
+    pub by_read: Option<u64>,
     /// Each round trip or half of it, as its layer says, in nanoseconds.
     pub latency: Option<Histogram<u64>>,
 }
@@ -62,6 +65,9 @@ pub fn measure(link: &mut Link, args: &Args, poll: PollMode, size: usize) -> Res
             let topic = link.exchange_topics(CLIENT_TOPIC, LISTENER_TOPIC)?;
             measure_on(Publications(topic), link, args, poll, plan)
         }
+        _ if args.test == Test::Bandwidth && size >= Buffers::LEAST_SIZE => {
+            measure_on(Buffers::new(&link.worker, link.connection(), size)?, link, args, poll, plan)
+        }
         _ => measure_on(Messages(link.connection()), link, args, poll, plan),
     }
 }
@@ -84,6 +90,7 @@ fn measure_on(
     };
     let mut run = Run::new(layer, plan, args.window(), poll);
     run.leg(link, Limit { nanos: WARM_UP, ..limit })?;
+    let read_before = bytes_read(link, args)?;
     run.restart(args.rate.map(|per_sec| Schedule { per_sec }));
 
     let progress = Progress::new(plan.size);
@@ -94,12 +101,25 @@ fn measure_on(
         let by_time = run.watch.elapsed() as f64 / limit.nanos as f64;
         progress.show(by_time.max(run.count() as f64 / limit.count as f64));
     }
+    let read = bytes_read(link, args)?.zip(read_before).map(|(all, old)| all.saturating_sub(old));
     Ok(Measurement {
+        by_read: read.map(|bytes| bytes / plan.size.max(1) as u64),
         size: plan.size,
         count: run.count(),
         elapsed: Duration::from_nanos(run.watch.elapsed().max(1)),
         latency: plan.answer.is_for_each().then_some(run.latency),
     })
+}
+
+fn bytes_read(link: &mut Link, args: &Args) -> Result<Option<u64>> {
+    if args.test != Test::Bandwidth {
+        return Ok(None);
+    }
+    link.tell(&Control::CountReadBytes)?;
+    match link.answer()? {
+        Control::ReadBytes(bytes) => Ok(Some(bytes)),
+        other => Err(other.out_of_turn()),
+    }
 }
 
 struct Run<L> {

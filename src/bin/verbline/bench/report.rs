@@ -39,6 +39,8 @@ struct Row<'a> {
     seconds: f64,
     messages_per_sec: f64,
     bytes_per_sec: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    by_read: Option<u64>,
     #[serde(flatten)]
     latency: Option<Latency>,
 }
@@ -121,6 +123,7 @@ impl<'a> Row<'a> {
             seconds,
             messages_per_sec,
             bytes_per_sec: messages_per_sec * measurement.size as f64,
+            by_read: measurement.by_read,
             latency: measurement.latency.as_ref().map(|nanos| Latency::new(setting.test, nanos)),
         }
     }

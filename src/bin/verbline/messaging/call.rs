@@ -15,7 +15,7 @@ use crate::units::parse_duration;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The request and the reply may be any bytes, up to 64 MiB. No newline is added or removed.
+The request and the reply may be any bytes, up to 1 GiB. No newline is added or removed.
 
 Examples:
   verbline call 127.0.0.1:7471 echo hello

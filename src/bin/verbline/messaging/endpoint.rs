@@ -14,7 +14,7 @@ use crate::failure::{Failure, Result, note, warn};
 use crate::network::{LISTENING, NetworkArgs};
 
 /// The library's default limit.
-pub const MAX_MESSAGE_LEN: usize = 64 << 20;
+pub const MAX_MESSAGE_LEN: usize = 1 << 30;
 /// `Worker::wait` sees no other descriptor, so it gets only as long as it would spin.
 const SPIN: Duration = Duration::from_micros(50);
 

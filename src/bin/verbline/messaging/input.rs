@@ -11,6 +11,8 @@ use crate::failure::{Failure, Result};
 use crate::units;
 
 const CHUNK: usize = 64 << 10;
+/// Input that goes on for longer without a newline is hardly lines.
+const MAX_LINE_LEN: usize = 64 << 20;
 
 /// All of stdin, or `None` if a signal comes first.
 pub fn read_all(stop: &Stop) -> Result<Option<Vec<u8>>> {
@@ -22,7 +24,7 @@ pub fn read_all(stop: &Stop) -> Result<Option<Vec<u8>>> {
             return Ok(Some(bytes));
         }
         if bytes.len() > MAX_MESSAGE_LEN {
-            return Err(too_long("the input", "send it in several calls"));
+            return Err(too_long("the input", MAX_MESSAGE_LEN, "send it in several calls"));
         }
     }
     Ok(None)
@@ -57,9 +59,10 @@ impl Lines {
         let newline = memchr::memchr(b'\n', &self.buffer[self.searched..]);
         self.searched = newline.map_or(self.buffer.len(), |offset| self.searched + offset);
         let line = &self.buffer[self.start..self.searched];
-        if line.len() > MAX_MESSAGE_LEN {
+        if line.len() > MAX_LINE_LEN {
             return Err(too_long(
                 &format!("line {}", self.taken + 1),
+                MAX_LINE_LEN,
                 "split it into shorter lines",
             ));
         }
@@ -93,9 +96,9 @@ fn read_chunk(input: BorrowedFd<'_>, buffer: &mut Vec<u8>) -> Result<bool> {
     }
 }
 
-fn too_long(what: &str, remedy: &str) -> Failure {
-    let limit = units::bytes(MAX_MESSAGE_LEN);
-    Failure::new(format!("{what} is longer than {limit}, the most that a message holds; {remedy}"))
+fn too_long(what: &str, limit: usize, remedy: &str) -> Failure {
+    let limit = units::bytes(limit);
+    Failure::new(format!("{what} is longer than {limit}, the most that is taken; {remedy}"))
 }
 
 #[cfg(test)]

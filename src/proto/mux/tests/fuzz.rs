@@ -103,6 +103,12 @@ fn forged_signal() -> impl Strategy<Value = Signal> {
             Signal::Gap { topic: None, missing: u64::MAX },
             Signal::Mark { topic: name("t"), sequence: u64::MAX },
             Signal::Alive,
+            Signal::Open(Opening::LongMessage),
+            Signal::Begin { role: Role::LongMessage, len: 0 },
+            Signal::Pull,
+            Signal::Slice { remote: Default::default(), len: 100_000 },
+            Signal::Answer { taken: true },
+            Signal::Answer { taken: false },
         ]),
     ]
 }

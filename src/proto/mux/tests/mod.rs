@@ -1,3 +1,4 @@
 mod fuzz;
 mod limits;
 mod side;
+mod slices;

@@ -3,9 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
+use bytes::Bytes;
+use verbline_transport::device::Remote;
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U16;
 
+use crate::proto::mux::{Exposed, Piece, Unread};
 use crate::proto::mux::{Key, Ledger, Limits, Mux, Notice, Purpose, Sink, Violation};
 use crate::wire::channel::{Alias, ChannelId, NamedHead, Signal, Timeout};
 use crate::wire::name::Name;
@@ -29,6 +32,9 @@ pub struct Wire {
     pub frames: VecDeque<Frame>,
     /// How many more it takes for now.
     room: usize,
+    pub reads: Vec<Piece>,
+    /// How many more READs and exposures it takes.
+    pub pins: usize,
 }
 
 impl Sink for Wire {
@@ -46,6 +52,26 @@ impl Sink for Wire {
     fn put_chunk(&mut self, head: &[u8], bytes: &[u8], _least: usize) -> Option<usize> {
         let len = bytes.len().min(self.longest() - head.len());
         self.put(FrameKind::Chunk, head, &bytes[..len]).map(|()| len)
+    }
+
+    fn make_room(&mut self, _len: usize) -> Option<()> {
+        (self.room > 0).then_some(())
+    }
+
+    fn can_read(&self) -> bool {
+        true
+    }
+
+    fn read(&mut self, piece: Piece) -> Result<(), Unread> {
+        self.pins = self.pins.checked_sub(1).ok_or(Unread::Unable)?;
+        self.reads.push(piece);
+        Ok(())
+    }
+
+    fn expose(&mut self, bytes: Bytes) -> Option<Exposed> {
+        self.pins = self.pins.checked_sub(1)?;
+        let remote = Remote { address: bytes.as_ptr().addr() as u64, ..Remote::default() };
+        Some(Exposed { remote, len: bytes.len(), _registration: Box::new(bytes) })
     }
 }
 
@@ -65,7 +91,8 @@ impl Side {
     pub fn new(max_accepted: usize) -> Self {
         let mut ledger = Ledger::new(max_accepted, 2 * LIMITS.longest);
         ledger.methods.extend([(name("call"), Purpose::Call), (name("stream"), Purpose::Stream)]);
-        let (wire, known, ended, heard) = Default::default();
+        let (known, ended, heard) = Default::default();
+        let wire = Wire { pins: usize::MAX, ..Wire::default() };
         Self { mux: Mux::new(Token::new(0, 1), LIMITS), ledger, wire, known, ended, heard }
     }
 
@@ -95,7 +122,7 @@ impl Side {
                     self.mux.confirm(key, *lag, Vec::new(), confirmed);
                 }
                 Notice::Reply(_) | Notice::Ended(..) => self.end(key),
-                Notice::Admitted => self.mux.on_admitted(key),
+                Notice::Admitted => self.mux.on_admitted(key, &mut self.ledger),
                 Notice::Vacancy => {}
                 _ => self.check_alive(key),
             }

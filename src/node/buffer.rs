@@ -1,0 +1,15 @@
+//! Memory for long payloads.
+
+use super::Node;
+use crate::{Buffer, Error};
+
+impl Node {
+    /// Allocates `len` bytes that any of this node's handles can send without a copy.
+    ///
+    /// # Errors
+    ///
+    /// If the system has not that much memory.
+    pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
+        Buffer::new(&self.0.blocks, len)
+    }
+}
