@@ -86,7 +86,7 @@ fn an_unknown_method_and_a_taken_address_are_named() {
 #[test]
 fn endless_input_is_refused_at_the_limit() {
     let mut command = verbline("call 127.0.0.1:0 echo");
-    run(command.stdin(File::open("/dev/zero").unwrap())).fails(1, &["longer than 64 MiB", "; "]);
+    run(command.stdin(File::open("/dev/zero").unwrap())).fails(1, &["longer than 1 GiB", "; "]);
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn bad_usage_exits_with_2_and_names_the_mistake() {
         ("--json", "<TEST>"),
         ("rate --siez 8", "--size"),
         ("rate --size 3apples", "4KiB"),
-        ("rate --size 8,65MiB", "at most 64 MiB"),
+        ("rate --size 8,1025MiB", "at most 1 GiB"),
         ("rate --count 0", "--count"),
         ("rate --window 0", "--window"),
         ("rate --rate 0", "--rate"),

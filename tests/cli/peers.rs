@@ -109,7 +109,7 @@ fn a_listener_refuses_a_client_that_talks_nonsense() {
     // Not a message; a plan for messages of 32 GiB; an answer to no question.
     let cases: [(&[u8], _); 3] = [
         (b"hello", "unexpected message"),
-        (&[2, 0x80, 0x80, 0x80, 0x80, 0x80, 1, 0, 1], "the limit is 64 MiB"),
+        (&[2, 0x80, 0x80, 0x80, 0x80, 0x80, 1, 0, 1], "the limit is 1 GiB"),
         (&[3], "out of turn"),
     ];
     for (message, complaint) in cases {
