@@ -99,7 +99,7 @@ impl Node {
     ///
     /// If there is not that much memory.
     pub fn region(&self, len: usize) -> Result<Region, Error> {
-        Region::new(&self.0.region_blocks, len)
+        Region::new(&self.0.blocks, len)
     }
 
     /// The next notice from any peer. While 16,384 are unread, a batch that brings another fails

@@ -30,6 +30,7 @@ pub(super) struct Shared {
     pub settings: Arc<Settings>,
     pub environment: Arc<dyn Environment>,
     pub qp: QpKind,
+    pub blocks: Blocks,
     /// One for each reactor.
     pub commands: Vec<Arc<Commands>>,
     pub listening: Listening,
@@ -42,7 +43,6 @@ pub(super) struct Shared {
     pub inbox: Watched<Inbox>,
     pub events: Watched<Events>,
     pub notices: Watched<Notices>,
-    pub region_blocks: Blocks,
     pub stopping: AtomicBool,
     pub life: Watched<Life>,
     /// The process whose threads run it. `None` in a simulation, which has none.

@@ -37,7 +37,7 @@ pub(super) struct Link {
     pub kind: QpKind,
     pub origin: Origin,
     pub destination: Destination,
-    token: Token,
+    pub token: Token,
     pub peer_token: Token,
     headers_len: usize,
     packet_len: usize,

@@ -102,9 +102,10 @@ impl Worker {
                 }
                 queue::Event::Transferred { tag, status, sink } => {
                     made_room = true;
-                    if let Some(tag) = PieceTag::of(tag) {
-                        drop(sink);
-                        self.on_piece_transferred(tag, status == Status::SUCCESS);
+                    drop(sink);
+                    match PieceTag::of(tag) {
+                        Some(tag) => self.on_piece_transferred(tag, status == Status::SUCCESS),
+                        None => self.on_read(tag, status == Status::SUCCESS),
                     }
                 }
                 queue::Event::QpFailed { qp, cause } => {

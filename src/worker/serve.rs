@@ -6,6 +6,7 @@ use super::Worker;
 use super::connection::{Closing, Connection, Phase};
 use super::frames::Frames;
 use super::link::{Link, Outlet};
+use super::transfers::Reads;
 use crate::proto::mux::Ledger;
 use crate::wire::packet::{FrameKind, Token};
 use crate::{Error, ErrorKind, SendError};
@@ -53,8 +54,13 @@ impl Worker {
             self.agenda.stamp(connection, now);
         }
         let Some(link) = connection.link.as_ref().filter(|_| may_speak) else { return Ok(()) };
-        let outlet = &mut self.outlets.of(link);
-        let starved = write_out(connection, outlet, now.map(|now| (now, &mut self.ledger)))?;
+        let (mut outlet, reads) = self.outlets.with_reads(link);
+        let channels = now.map(|now| (now, &mut self.ledger, reads));
+        let starved = write_out(connection, &mut outlet, channels)?;
+        if let Some(message) = connection.backlog.start_long() {
+            connection.mux(&self.settings).send_long_message(message);
+            self.agenda.mark_due(connection);
+        }
         if let Some(regions) = &mut connection.regions {
             regions.announce(token, &mut self.ledger);
         }
@@ -77,14 +83,14 @@ impl Worker {
 fn write_out(
     connection: &mut Connection,
     outlet: &mut Outlet<'_>,
-    mut channels: Option<(Instant, &mut Ledger)>,
+    mut channels: Option<(Instant, &mut Ledger, &mut Reads)>,
 ) -> Result<bool, Error> {
     let Some(link) = &mut connection.link else { return Ok(false) };
     link.starved = false;
     link.retransmit(outlet);
     let mut pump = |link: &mut Link, outlet: &mut Outlet<'_>| {
-        if let Some(((now, ledger), mux)) = channels.take().zip(connection.mux.as_mut()) {
-            mux.pump(&mut Frames { link, outlet }, now, ledger);
+        if let Some(((now, ledger, reads), mux)) = channels.take().zip(connection.mux.as_mut()) {
+            mux.pump(&mut Frames { link, outlet, reads }, now, ledger);
         }
         if let Some(regions) = &mut connection.regions {
             regions.pump(connection.token, link, outlet);
@@ -101,6 +107,9 @@ fn write_out(
             let refusal =
                 SendError::TooLarge { len: message.total_len, limit: connection.max_message_len };
             return Err(Error::new(ErrorKind::InvalidInput, refusal));
+        }
+        if message.is_long() {
+            break;
         }
         let left = link.write(message, outlet);
         connection.backlog.shorten_front(left);

@@ -12,6 +12,9 @@ pub struct Stats {
     pub channels: usize,
     /// What those count against windows and budgets: requests, unsent replies and long messages.
     pub channel_bytes: usize,
+    /// The memory that long transfers hold: what peers may READ, what is being received into or a
+    /// device may still write, and what is kept for the next until the worker has been idle.
+    pub transfer_bytes: usize,
     /// Grants that it has made, until the poll after their revocation.
     pub grants: usize,
     /// Batches that have not been reported.
@@ -56,6 +59,7 @@ impl Worker {
         let mut stats = Stats {
             connections: self.connections.len(),
             channel_bytes: self.ledger.bytes_held(),
+            transfer_bytes: self.transfer_bytes(),
             retransmissions: self.past_retransmissions,
             stray_packets: self.stray_packets,
             ..Stats::default()

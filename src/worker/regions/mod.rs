@@ -15,8 +15,6 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::time::Instant;
 
-use verbline_transport::block::Blocks;
-
 pub use self::grant::Grant;
 use self::grant::{Hold, Memory};
 use self::holder::{Holder, Serial, revoked};
@@ -123,12 +121,7 @@ impl Worker {
     ///
     /// If there is not that much memory.
     pub fn region(&self, len: usize) -> Result<Region, Error> {
-        Region::new(&self.region_blocks(), len)
-    }
-
-    pub(crate) fn region_blocks(&self) -> Blocks {
-        let port = self.outlets.ports.first();
-        port.map(|port| port.queue.supplier().blocks().clone()).unwrap_or_default()
+        Region::new(self.blocks(), len)
     }
 
     /// Lets the peer on one connection read or write a range of `region`. Send it the grant's
