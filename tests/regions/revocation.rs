@@ -34,14 +34,18 @@ fn reconnect(world: &mut World) {
 }
 
 pub fn no_byte_changes_after_a_revocation_that_races_a_write(fabric: Fabric) {
-    for steps in [0, 1, 3] {
+    for under_way in [false, true] {
         let mut world = World::new(fabric);
         let pages = world.owner.worker().region(PIECE).unwrap();
         let (grant, batch) = start_writing(&mut world, &pages);
-        (0..steps).for_each(|_| world.step());
+        if under_way {
+            // Batches take turns, so this ends when the other has landed some pieces but not all.
+            let byte = world.holder.region(&[1]);
+            world.run(Batch::new().write(&byte, .., &grant.descriptor(), 0)).unwrap();
+        }
         take_back(grant, &pages);
         let error = world.result(batch).unwrap_err();
-        assert!(error.entries()[39].is_err());
+        assert!(error.entries()[39].is_err() && (error.entries()[0].is_ok() || !under_way));
         assert!(is_marked(&pages) && world.owner.notices.is_empty());
     }
 }
