@@ -58,6 +58,7 @@ pub use worker::{DatagramAddress, SendToError};
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/bulk.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/pubsub.md")]
 #[doc = include_str!("../docs/worker.md")]

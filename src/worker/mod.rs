@@ -2,6 +2,7 @@
 
 mod agenda;
 mod attach;
+mod buffer;
 mod builder;
 mod calls;
 mod channels;
@@ -48,7 +49,6 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use core_affinity::CoreId;
-use verbline_transport::block::Blocks;
 use verbline_transport::device::EventKind;
 use verbline_transport::queue::Sweep;
 
@@ -79,7 +79,7 @@ use crate::proto::mux::Ledger;
 use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
 use crate::wire::packet::Token;
-use crate::{Buffer, ConnectOptions, ConnectionInfo, Error, ErrorKind, NodeId};
+use crate::{ConnectOptions, ConnectionInfo, Error, ErrorKind, NodeId};
 
 /// What long messages may take while they arrive: the longest, and room beside it for three more
 /// within these bounds.
@@ -279,20 +279,6 @@ impl Worker {
     /// What a connection uses. `None` until it is set up, and from its `Closed` event on.
     pub fn info(&self, connection: ConnectionId) -> Option<&ConnectionInfo> {
         self.connections.get(connection.0)?.info.as_deref()
-    }
-
-    /// Allocates `len` bytes that any worker of this node can send without a copy.
-    ///
-    /// # Errors
-    ///
-    /// If the system has not that much memory.
-    pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
-        Buffer::new(self.blocks(), len)
-    }
-
-    /// The node's, which all its devices share.
-    pub(crate) fn blocks(&self) -> &Blocks {
-        self.outlets.ports[0].queue.supplier().blocks()
     }
 
     fn request(&self, request: Request) {

@@ -86,7 +86,7 @@ impl Worker {
             Notice::Lagging => self.report_lagging(key, handler),
             Notice::CaughtUp => self.topics.stop_waiting_for(key),
             Notice::Admitted => {
-                drop(self.with_mux(key.connection, |mux, ledger| mux.on_admitted(key, ledger)))
+                self.with_mux(key.connection, |mux, ledger| mux.on_admitted(key, ledger));
             }
             Notice::Ended(purpose, error) => self.on_ended(key, purpose, error.as_ref(), handler),
         }

@@ -59,7 +59,8 @@ impl Worker {
     ///
     /// The first message on a connection after a poll leaves at once. Later ones may wait for the
     /// next [`poll`](Self::poll) or [`flush`](Self::flush), and whatever the peer has no room for
-    /// yet leaves during later polls.
+    /// yet leaves during later polls. So does a message of 512 KiB or more, which
+    /// [`send_bytes`](Self::send_bytes) would not copy.
     ///
     /// # Errors
     ///

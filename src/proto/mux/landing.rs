@@ -23,7 +23,7 @@ pub(crate) struct Landings {
 #[derive(Default)]
 struct Shelf {
     /// Oldest first.
-    spares: VecDeque<Block>,
+    spares: VecDeque<Spare>,
     /// The bytes of the blocks that parcels or READs have.
     filling: usize,
     /// Whether blocks are taken back. Somebody must be going to trim them.
@@ -31,9 +31,15 @@ struct Shelf {
     used_since_trim: bool,
 }
 
+struct Spare {
+    block: Block,
+    /// It was here at the last trim already.
+    stale: bool,
+}
+
 impl Shelf {
     fn spare_bytes(&self) -> usize {
-        self.spares.iter().map(Block::len).sum()
+        self.spares.iter().map(|spare| spare.block.len()).sum()
     }
 }
 
@@ -42,9 +48,9 @@ impl Landings {
     pub(super) fn take(&mut self, len: usize) -> Option<Landing> {
         let mut shelf = self.shelf.lock();
         (shelf.open, shelf.used_since_trim) = (true, true);
-        let suits = |block: &Block| (len..=2 * len).contains(&block.len());
+        let suits = |spare: &Spare| (len..=len.saturating_mul(2)).contains(&spare.block.len());
         let block = match shelf.spares.iter().rposition(suits) {
-            Some(place) => shelf.spares.remove(place)?,
+            Some(place) => shelf.spares.remove(place)?.block,
             None => {
                 while shelf.spare_bytes() > MOST_UNSUITED_BYTES {
                     shelf.spares.pop_front();
@@ -57,14 +63,15 @@ impl Landings {
         Some(Landing(Arc::new(Filling(loan))))
     }
 
-    /// Gives up the spares if none has been wanted since the last call.
-    pub fn trim(&mut self) -> VecDeque<Block> {
-        let mut shelf = self.shelf.lock();
-        if std::mem::take(&mut shelf.used_since_trim) {
-            return VecDeque::new();
-        }
-        shelf.open = shelf.filling > 0;
-        std::mem::take(&mut shelf.spares)
+    /// Gives up the spares that have not been wanted since the last call.
+    pub fn trim(&mut self) -> Vec<Block> {
+        let shelf = &mut *self.shelf.lock();
+        let stale = std::iter::from_fn(|| shelf.spares.pop_front_if(|spare| spare.stale));
+        let stale = stale.map(|spare| spare.block).collect();
+        shelf.spares.iter_mut().for_each(|spare| spare.stale = true);
+        let used = std::mem::take(&mut shelf.used_since_trim);
+        shelf.open = used || shelf.filling > 0 || !shelf.spares.is_empty();
+        stale
     }
 
     pub fn needs_trimming(&self) -> bool {
@@ -115,7 +122,7 @@ impl Drop for Loan {
         let Some(shelf) = self.shelf.upgrade() else { return };
         let mut shelf = shelf.lock();
         if shelf.open && shelf.spares.len() < MOST_SPARES {
-            shelf.spares.push_back(self.block.clone());
+            shelf.spares.push_back(Spare { block: self.block.clone(), stale: false });
         }
     }
 }
@@ -129,5 +136,36 @@ struct Delivered {
 impl AsRef<[u8]> for Delivered {
     fn as_ref(&self) -> &[u8] {
         &self.lease
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_block_is_used_again_only_once_its_message_has_been_dropped() {
+        let mut landings = Landings::default();
+        let mut receive = || landings.take(MIB).unwrap().into_bytes(MIB).unwrap();
+        let (first, second) = (receive(), receive());
+        let place = first.as_ptr();
+        assert_ne!(place, second.as_ptr());
+        drop(first);
+        assert_eq!(landings.bytes_held(), MIB);
+        assert_eq!(landings.take(MIB - 1).unwrap().into_bytes(1).unwrap().as_ptr(), place);
+    }
+
+    #[test]
+    fn a_spare_is_given_up_even_while_others_are_in_demand() {
+        let mut landings = Landings::default();
+        drop([MIB, 100 * MIB].map(|len| landings.take(len)));
+        for given_up in [0, 1, 0] {
+            drop(landings.take(MIB));
+            assert_eq!(landings.trim().len(), given_up);
+        }
+        assert_eq!(landings.bytes_held(), MIB);
+        assert_eq!((landings.trim().len(), landings.needs_trimming()), (1, false));
     }
 }

@@ -1,0 +1,22 @@
+//! Memory for long payloads.
+
+use verbline_transport::block::Blocks;
+
+use super::Worker;
+use crate::{Buffer, Error};
+
+impl Worker {
+    /// Allocates `len` bytes that any worker of this node can send without a copy.
+    ///
+    /// # Errors
+    ///
+    /// If the system has not that much memory.
+    pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
+        Buffer::new(self.blocks(), len)
+    }
+
+    /// The node's, which all its devices share.
+    pub(crate) fn blocks(&self) -> &Blocks {
+        self.outlets.ports[0].queue.supplier().blocks()
+    }
+}
