@@ -83,6 +83,7 @@ on_device!(tcp_ud = Tcp, Ud);
 on_device!(tcp_xrc = Tcp, Xrc);
 simulated!(sim_rc = Rc;
     nodes::notices_beyond_those_that_a_node_keeps_are_refused
+    refusals::an_entry_that_cannot_be_pinned_fails_alone_and_names_the_remedy
     transfers::a_grant_too_large_to_pin_is_served_from_frames
 );
 simulated!(sim_ud = Ud; ending::an_owner_that_never_answers_stalls_the_connection);

@@ -1,8 +1,9 @@
 //! What is refused before it can do harm.
 
-use verbline::{Access, Batch, Descriptor, Error, ErrorKind, Outcome, QpKind, Stats};
+use verbline::sim::Quirk;
+use verbline::{Access, Batch, Descriptor, Error, ErrorKind, Outcome, QpKind, Stats, Worker};
 
-use crate::world::{Fabric, World};
+use crate::world::{Fabric, PIECE, World};
 
 fn posted(stats: Stats) -> [u64; 3] {
     [stats.posts, stats.reads, stats.writes]
@@ -148,4 +149,19 @@ pub fn grants_batches_and_notices_are_bounded(fabric: Fabric) {
     assert_eq!(refusal.unwrap_err().kind(), ErrorKind::Full);
     batches.into_iter().for_each(|batch| world.result(batch).unwrap());
     assert_eq!(world.owner.notices.len(), 1024);
+}
+
+pub fn an_entry_that_cannot_be_pinned_fails_alone_and_names_the_remedy(fabric: Fabric) {
+    const LIMIT: usize = 8 << 20;
+    let builder = fabric.configure(Worker::builder());
+    let mut world = World::with(fabric, builder, &[Quirk::LockedMemory(LIMIT)]);
+    let [sink, ballast] = [(); 2].map(|()| world.holder.region(&[0; PIECE]));
+    let remote = world.owner.region(&[7; PIECE]);
+    let grant = world.owner.grant(&remote, Access::Read);
+    let read = Batch::new().read(&sink, .., &grant.descriptor(), 0);
+    let hogs = [(); LIMIT / PIECE].map(|()| world.holder.grant(&ballast, Access::Read));
+    assert_refused(&mut world, read.clone(), ErrorKind::Exhausted, "ulimit -l");
+    drop(hogs);
+    world.run(read).unwrap();
+    assert!(*sink.read(..).unwrap() == [7; PIECE]);
 }
