@@ -95,7 +95,7 @@ fn a_partition_of_two_seconds_loses_nothing() {
     for qp in KINDS {
         let mut world = World::new(fabric(qp, &[]));
         let (client, server) = world.add_pair();
-        let (a, b, message) = (world.hosts[client.0], world.hosts[server.0], pattern(0, 1 << 20));
+        let (a, b, message) = (world.hosts[client.0], world.hosts[server.0], pattern(0, 16 << 20));
         world.send(client, &message);
         (0..100).for_each(|_| world.step());
         world.sim().partition(a, b);
