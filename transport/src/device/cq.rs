@@ -12,6 +12,7 @@ use crate::soft::tcp::TcpLinks;
 /// The CQ of any device. Each call costs one well-predicted branch.
 pub struct Cq(pub(crate) AnyCq);
 
+#[repr(u8)]
 pub(crate) enum AnyCq {
     Verbs(crate::verbs::VerbsCq),
     Shm(Box<Engine<ShmLinks>>),
@@ -32,11 +33,25 @@ macro_rules! dispatch {
     };
 }
 
+/// Keeps the other devices' code out of the shared-memory path, where a call would show. Theirs
+/// have a doorbell or a system call to hide one behind.
+#[inline(never)]
+fn apart<T>(run: impl FnOnce() -> T) -> T {
+    run()
+}
+
 impl CompletionQueue for Cq {
     #[inline(always)]
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
         // SAFETY: the caller's promise is the one that the device needs.
-        unsafe { dispatch!(&mut self.0, cq => cq.post_send(qp, list)) }
+        unsafe {
+            match (&mut self.0, list) {
+                (AnyCq::Shm(cq), _) => cq.post_send(qp, list),
+                // A copy, so that a lone request need not be put in memory for the arm above.
+                (any, &[only]) => apart(move || dispatch!(any, cq => cq.post_send(qp, &[only]))),
+                (any, _) => apart(|| dispatch!(any, cq => cq.post_send(qp, list))),
+            }
+        }
     }
 
     unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()> {
@@ -62,7 +77,10 @@ impl CompletionQueue for Cq {
 
     #[inline(always)]
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
-        dispatch!(&mut self.0, cq => cq.poll(out))
+        match &mut self.0 {
+            AnyCq::Shm(cq) => cq.poll(out),
+            any => apart(|| dispatch!(any, cq => cq.poll(out))),
+        }
     }
 
     #[inline]

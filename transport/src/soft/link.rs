@@ -279,13 +279,18 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// Gets ready for another short packet like the last, if its link and route are in place.
     fn prime(&mut self, _hint: LinkHint, _peer: &Peer, _route: &Route) {}
 
-    /// May put such a packet on its way before the engine has so much as looked at its QP.
+    /// Puts such a packet on its way. Returns false, having done nothing, if it is not ready.
     ///
     /// # Safety
     ///
-    /// The payload must be readable and at most [`MAX_INLINE`] long. The next call must be the
-    /// [`send`](Self::send) of it, to the peer and on the route that were primed.
-    unsafe fn send_ahead(&mut self, _payload: Span) {}
+    /// The payload must be readable and at most [`MAX_INLINE`] long. After true, the next call must
+    /// be [`count_primed`](Self::count_primed).
+    unsafe fn send_primed(&mut self, _payload: Span) -> bool {
+        false
+    }
+
+    /// Accounts for that packet, announces it, and gets ready for another.
+    fn count_primed(&mut self, _tag: Option<Tag>, _service: Service) {}
 
     /// Ends a burst of sends: makes sure that their receivers will notice them.
     fn announce(&mut self);

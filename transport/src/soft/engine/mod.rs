@@ -2,6 +2,7 @@
 
 mod completions;
 mod lanes;
+mod primed;
 mod queues;
 mod requester;
 mod responder;
@@ -17,8 +18,8 @@ use std::time::Duration;
 
 use self::completions::Completions;
 use self::lanes::Lanes;
+use self::primed::Primed;
 use self::queues::{Qp, Srq, Table};
-use self::requester::Primed;
 use self::responder::Receiver;
 use self::responses::Responses;
 use self::transfers::Reads;
@@ -210,8 +211,16 @@ impl<L: Links> CompletionQueue for Engine<L> {
     #[inline(always)]
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
         self.obey_commands();
-        // SAFETY: the caller's promise is the one that this needs.
-        unsafe { self.enqueue(Slot(qp.0 as u16), list) }
+        let slot = Slot(qp.0 as u16);
+        // SAFETY: the caller's promise is the one that these need.
+        unsafe {
+            match list {
+                [request] if L::WAITS_FOR_POLLS && self.send_primed(slot, request) => Ok(()),
+                // A copy, so that a lone request need not be put in memory for the short way.
+                &[request] => self.enqueue(slot, &[request]),
+                _ => self.enqueue(slot, list),
+            }
+        }
     }
 
     unsafe fn post_transfer(&mut self, qp: QpHandle, request: &TransferRequest<'_>) -> Result<()> {

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::completions::Completions;
+use super::primed::Primed;
 use super::queues::{Attempts, Payload, Progress, Qp, Wqe};
 use super::{Engine, no_such_queue};
 use crate::copy::copy_short_raw;
-use crate::device::{Completion, DeviceError, EventKind, Gid, PostError, QpState, QpType};
+use crate::device::{Completion, DeviceError, EventKind, PostError, QpState, QpType};
 use crate::device::{QpNumber, Result, SendRequest, Span, SrqNumber, Status, Target};
 use crate::soft::link::{BATCH_OF_SENDS, BATCH_PATIENCE};
 use crate::soft::link::{Endpoint, LinkHint, Links, MAX_INLINE, MAX_MESSAGE, Outgoing, Peer};
@@ -16,51 +17,16 @@ use crate::soft::objects::SoftAh;
 
 const RNR_FOR_EVER: u8 = 7;
 
-/// A QP that is known to take another lone inline send like its last, so that the packet can
-/// leave first and be accounted for while it travels. Whatever could change that clears it.
-pub(super) struct Primed {
-    qp: Slot,
-    target: Target,
-    gid: Gid,
-}
-
-impl Primed {
-    /// # Safety
-    ///
-    /// The request's address handle, if any, must be alive and of a software device.
-    #[inline(always)]
-    unsafe fn matches(&self, qp: Slot, request: &SendRequest) -> bool {
-        let alike = qp == self.qp && request.target == self.target;
-        let short = request.inline && request.span.len as usize <= MAX_INLINE;
-        alike
-            && short
-            && match request.target {
-                // SAFETY: the caller vouches for the handle. A new one may have an old one's address.
-                Target::Datagram { ah, .. } => self.gid == unsafe { SoftAh::destination(ah) },
-                Target::Connected | Target::Srq(_) => true,
-            }
-    }
-}
-
 impl<L: Links> Engine<L> {
     /// # Safety
     ///
     /// As for [`CompletionQueue::post_send`](crate::device::CompletionQueue::post_send).
-    #[inline(always)]
+    #[inline(never)]
     pub(super) unsafe fn enqueue(
         &mut self,
         slot: Slot,
         list: &[SendRequest],
     ) -> Result<(), PostError> {
-        if let (Some(primed), [request]) = (&self.primed, list) {
-            // SAFETY: the caller keeps the address handle alive and the span readable. While the
-            // QP is primed it takes this request, and hands it to the link just below.
-            unsafe {
-                if primed.matches(slot, request) {
-                    self.links.send_ahead(request.span);
-                }
-            }
-        }
         self.primed = None;
         let qp = self.queues.qps.get_mut(slot).ok_or_else(no_such_queue)?;
         let mut outcome = Ok(());
@@ -101,7 +67,7 @@ impl<L: Links> Engine<L> {
             let unicast = route.destination != QpNumber::MULTICAST;
             if L::WAITS_FOR_POLLS && list.len() == 1 && went && unicast && qp.has_room() {
                 self.links.prime(qp.hint, &peer, &route);
-                self.primed = Some(Primed { qp: slot, target: request.target, gid: peer.gid });
+                self.primed = Some(Primed { qp: slot, target: request.target, peer, route });
             }
         }
         self.links.announce();
@@ -243,7 +209,7 @@ impl<L: Links> Engine<L> {
     /// A lone datagram is done as soon as it is written. Like reliable sends it is reported in a
     /// batch, which keeps that work out of most round trips.
     #[inline(always)]
-    fn complete_later(&mut self, slot: Slot) {
+    pub(super) fn complete_later(&mut self, slot: Slot) {
         if let Some((other, _)) =
             self.unreported.replace((slot, 0)).filter(|&(other, _)| other != slot)
         {
@@ -393,7 +359,7 @@ pub(super) unsafe fn address(qp: &Qp, request: &SendRequest) -> Result<(Peer, Ro
 ///
 /// The span must be readable, and no longer than [`MAX_INLINE`].
 #[inline(always)]
-unsafe fn keep(Span { start, len, .. }: Span, payload: &mut Payload) {
+pub(super) unsafe fn keep(Span { start, len, .. }: Span, payload: &mut Payload) {
     *payload = Payload::Inline { bytes: [0; MAX_INLINE], len };
     // SAFETY: the caller vouches for the source, and the payload has room for it.
     unsafe { copy_short_raw(start, payload.span().start, len as usize) };

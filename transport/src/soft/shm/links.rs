@@ -10,13 +10,14 @@ use slab::Slab;
 use super::bell::Class;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
+use super::pace::Pace;
 use super::port::{Notice, Station, Watched};
 use super::ring::FreeLine;
 use super::windows::LOOK_EVERY;
 use crate::device::{AnyCq, Cq, Span};
 use crate::soft::Engine;
-use crate::soft::link::Route;
 use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
+use crate::soft::link::{Route, Service};
 use crate::soft::operation::{Loan, Operation};
 
 /// Empty polls after which a ring is left to the bell.
@@ -24,6 +25,14 @@ const DORMANT_AFTER_POLLS: u64 = 2048;
 /// Any peer can erase the bell, so one dormant ring is looked at unasked this often.
 const SWEEP_EVERY_TENDINGS: u32 = 64;
 const MAX_INBOUND: usize = 1 << 14;
+
+#[derive(Clone, Copy)]
+struct Primed {
+    line: FreeLine,
+    /// But for its length.
+    label: u64,
+    link: usize,
+}
 
 pub(crate) struct ShmLinks {
     station: Arc<Station>,
@@ -34,9 +43,10 @@ pub(crate) struct ShmLinks {
     /// The outbound link whose latest records have not been announced.
     unannounced: Option<usize>,
     /// Where another packet like the last would go. Any send, rewind or lost link clears it.
-    primed: Option<(FreeLine, u64)>,
-    /// The next `send` is of a packet that has gone that way.
-    published: bool,
+    primed: Option<Primed>,
+    pace: Pace,
+    /// The inbound link that had the latest record.
+    last_heard: usize,
     inbound: Slab<Inbound>,
     /// Inbound links that are not dormant.
     active: Vec<usize>,
@@ -56,7 +66,8 @@ impl ShmLinks {
             awaiting: Vec::new(),
             unannounced: None,
             primed: None,
-            published: false,
+            pace: Pace::default(),
+            last_heard: 0,
             inbound: Slab::new(),
             active: Vec::new(),
             tendings: 0,
@@ -198,11 +209,9 @@ impl Links for ShmLinks {
     #[inline(always)]
     unsafe fn send(&mut self, packet: &Outgoing<'_>, hint: &mut LinkHint) -> Result<(), Refusal> {
         self.primed = None;
-        let published = std::mem::take(&mut self.published);
         self.turn_to(packet.peer, hint)?;
         // SAFETY: the caller's promise is the one that this needs.
-        let outcome =
-            unsafe { self.outbound[hint.0].send(packet, published, &self.station.send_memory) };
+        let outcome = unsafe { self.outbound[hint.0].send(packet, &self.station.send_memory) };
         self.list_if_awaiting(hint.0);
         outcome
     }
@@ -231,7 +240,7 @@ impl Links for ShmLinks {
 
     #[inline(always)]
     fn expect_send(&self) {
-        if let Some((line, _)) = self.primed {
+        if let Some(Primed { line, .. }) = self.primed {
             // SAFETY: `primed` is cleared before its ring is written or unmapped.
             unsafe { line.claim() };
         }
@@ -243,16 +252,34 @@ impl Links for ShmLinks {
             .outbound
             .get(hint.0)
             .filter(|link| link.peer == *peer)
-            .and_then(|link| link.prime(route));
+            .and_then(|link| link.prime(route))
+            .map(|(line, label)| Primed { line, label, link: hint.0 });
     }
 
     #[inline(always)]
-    unsafe fn send_ahead(&mut self, Span { start, len, .. }: Span) {
-        if let Some((line, label)) = self.primed {
-            // SAFETY: `primed` is cleared before its ring is written or unmapped, and the caller
-            // vouches for the payload.
-            unsafe { line.fill(label | u64::from(len), start, len as usize) };
-            self.published = true;
+    unsafe fn send_primed(&mut self, payload: Span) -> bool {
+        let Some(Primed { line, label, .. }) = self.primed else { return false };
+        // SAFETY: `primed` is cleared before its ring is written or unmapped, and the caller
+        // vouches for the payload.
+        unsafe { line.fill(label | u64::from(payload.len), payload.start, payload.len as usize) };
+        true
+    }
+
+    #[inline(always)]
+    fn count_primed(&mut self, tag: Option<Tag>, service: Service) {
+        let Some(Primed { label, link: index, .. }) = self.primed else { return };
+        let link = &mut self.outbound[index];
+        let next = link.count_primed(tag, service);
+        link.announce();
+        self.primed = next.map(|line| Primed { line, label, link: index });
+        if tag.is_some() && !std::mem::replace(&mut link.listed, true) {
+            self.awaiting.push(index);
+        }
+        // Announcing has fenced, and a second fence would wait for the claim on the next line.
+        if self.pace.spoke()
+            && let Some(link) = self.inbound.get_mut(self.last_heard)
+        {
+            link.pay_wake_up_after_fence();
         }
     }
 
@@ -302,10 +329,15 @@ impl Links for ShmLinks {
         if rung != 0 {
             self.answer_bell(rung);
         }
-        let mut place = 0;
+        let (mut place, mut most, room) = (0, usize::MAX, limit);
+        if self.pace.awaits_first_look() {
+            self.expect_send();
+            // One record from each ring: the line after it is probably its writer's.
+            (place, most) = (self.pace.hold_off(), 1);
+        }
         while limit > 0 && place < self.active.len() {
             let link = &mut self.inbound[self.active[place]];
-            match link.receive(limit, responder) {
+            match link.receive(limit.min(most), responder) {
                 Ok(0) if !link.closed => link.idle_polls += 1,
                 Ok(0) | Err(_) => {
                     self.remove_inbound(place);
@@ -313,11 +345,13 @@ impl Links for ShmLinks {
                 }
                 Ok(count) => {
                     link.idle_polls = 0;
+                    self.last_heard = self.active[place];
                     limit -= count;
                 }
             }
             place += 1;
         }
+        self.pace.looked(limit < room);
         if place < self.active.len() {
             // Those that were not reached go first next time.
             self.active.rotate_left(place);

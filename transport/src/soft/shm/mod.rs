@@ -13,6 +13,7 @@ mod links;
 mod loom_model;
 mod memory;
 mod outbound;
+mod pace;
 mod port;
 mod record;
 mod ring;

@@ -127,9 +127,12 @@ impl Default for Ring {
 pub(super) struct Position(u64);
 
 impl Position {
+    /// Scattered, so that no prefetcher of the reader's takes a line that the writer has claimed.
+    /// The triangular numbers visit every index, and so do their odd multiples.
     #[inline]
     fn index(self) -> usize {
-        (self.0 % LINES) as usize
+        let place = self.0 % LINES;
+        (place * (place + 1) / 2 * 73 % LINES) as usize
     }
 
     #[inline]
@@ -245,13 +248,15 @@ pub(super) struct Record {
 #[derive(Debug, Default)]
 pub(super) struct Reader {
     next: Position,
+    /// Of `next`.
+    index: usize,
     refused: u64,
 }
 
 impl Reader {
     #[inline(always)]
     fn header(&self, ring: &Ring) -> Option<u64> {
-        let header = ring.lines[self.next.index()].header.load(Ordering::Acquire);
+        let header = ring.lines[self.index % LINES as usize].header.load(Ordering::Acquire);
         (header & LAP == self.next.lap()).then_some(header)
     }
 
@@ -264,7 +269,7 @@ impl Reader {
     #[inline(always)]
     pub fn peek(&self, ring: &Ring) -> Option<Record> {
         let header = self.header(ring)?;
-        let line = &ring.lines[self.next.index()];
+        let line = &ring.lines[self.index % LINES as usize];
         let body = std::array::from_fn(|index| line.body[index].load(Ordering::Relaxed));
         Some(Record { label: header & LABEL, body, withdrawn: header & WITHDRAWN != 0 })
     }
@@ -273,7 +278,7 @@ impl Reader {
     #[inline(always)]
     pub fn glance(&self, ring: &Ring) -> Option<(Option<u64>, *const u8)> {
         let header = self.header(ring)?;
-        let body = ring.lines[self.next.index()].body.as_ptr().cast();
+        let body = ring.lines[self.index % LINES as usize].body.as_ptr().cast();
         Some(((header & WITHDRAWN == 0).then_some(header & LABEL), body))
     }
 
@@ -288,7 +293,7 @@ impl Reader {
     #[cold]
     pub fn refuse(&mut self, ring: &Ring, reason: u8) {
         let entry = (self.next.0 + 1) << 8 | u64::from(reason);
-        ring.refusals[self.next.index()].store(entry, Ordering::Relaxed);
+        ring.refusals[self.index % LINES as usize].store(entry, Ordering::Relaxed);
         self.refused += 1;
         ring.receipt.refused.store(self.refused, Ordering::Relaxed);
     }
@@ -296,6 +301,7 @@ impl Reader {
     #[inline]
     pub fn advance(&mut self) {
         self.next.0 += 1;
+        self.index = self.next.index();
     }
 
     /// Gives the consumed lines back to the writer.

@@ -88,7 +88,11 @@ impl Inbound {
         }
         // After a pause the next line is probably empty, and in the writer's cache. Fetching it
         // would delay this record.
-        let count = if self.idle_polls > 0 { 1 } else { 1 + self.receive_more(limit - 1, to)? };
+        let count = if self.idle_polls > 0 || limit == 1 {
+            1
+        } else {
+            1 + self.receive_more(limit - 1, to)?
+        };
         self.reader.acknowledge(&self.ring);
         Ok(count)
     }
@@ -107,8 +111,15 @@ impl Inbound {
     #[inline(always)]
     pub fn pay_wake_up(&mut self) {
         if self.owes_wake_up {
-            self.owes_wake_up = false;
             fence(Ordering::SeqCst);
+            self.pay_wake_up_after_fence();
+        }
+    }
+
+    /// There must have been a full fence since its last record.
+    #[inline(always)]
+    pub fn pay_wake_up_after_fence(&mut self) {
+        if std::mem::take(&mut self.owes_wake_up) {
             self.peer_bell.ring(None, || self.socket.wake_peer());
         }
     }

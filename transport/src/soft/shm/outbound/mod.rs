@@ -92,8 +92,6 @@ impl Outbound {
         })
     }
 
-    /// With `published`, the packet is already in the line that [`prime`](Self::prime) found.
-    ///
     /// # Safety
     ///
     /// As for [`Links::send`](crate::soft::link::Links::send).
@@ -101,7 +99,6 @@ impl Outbound {
     pub unsafe fn send(
         &mut self,
         packet: &Outgoing<'_>,
-        published: bool,
         lendable: &Mapping,
     ) -> Result<(), Refusal> {
         // One line for the packet, and perhaps one for its route.
@@ -118,12 +115,8 @@ impl Outbound {
             self.define_route(label, *packet.route);
         }
         let position = if len as usize <= MAX_INLINE {
-            if !published {
-                // SAFETY: the line was just found, and the payload is readable and fits in a body.
-                unsafe {
-                    self.writer.next_line(&self.ring).fill(label.encode(), start, len as usize)
-                };
-            }
+            // SAFETY: the line was just found, and the payload is readable and fits in a body.
+            unsafe { self.writer.next_line(&self.ring).fill(label.encode(), start, len as usize) };
             self.writer.advance()
         } else {
             // SAFETY: the caller says that the payload is readable.
@@ -131,12 +124,25 @@ impl Outbound {
                 unsafe { self.write_long(label, packet.payload, packet.route.service, lendable) };
             written.ok_or_else(|| self.starve(packet.tag))?
         };
-        if packet.tag.is_some() {
-            let (verdict, stands) = (Verdict::Delivered, packet.route.service == Service::Xrc);
-            self.unanswered.push_back(Unanswered { position, tag: packet.tag, verdict, stands });
+        self.expect_verdict(position, packet.tag, packet.route.service);
+        Ok(())
+    }
+
+    /// Accounts for a packet in the line that [`prime`](Self::prime) found, and finds the next.
+    #[inline(always)]
+    pub fn count_primed(&mut self, tag: Option<Tag>, service: Service) -> Option<FreeLine> {
+        let position = self.writer.advance();
+        self.expect_verdict(position, tag, service);
+        (self.writer.room() >= 2 && !self.broken).then(|| self.writer.next_line(&self.ring))
+    }
+
+    #[inline(always)]
+    fn expect_verdict(&mut self, position: Position, tag: Option<Tag>, service: Service) {
+        if tag.is_some() {
+            let (verdict, stands) = (Verdict::Delivered, service == Service::Xrc);
+            self.unanswered.push_back(Unanswered { position, tag, verdict, stands });
             self.settles_since_send = 0;
         }
-        Ok(())
     }
 
     /// Publishes a record that says where the peer can read a long payload.
