@@ -72,8 +72,12 @@ impl NamedHead {
 
     #[inline]
     pub fn encode(channel: ChannelId, alias: Alias, number: u64) -> [u8; Self::LEN] {
-        let head = Self { channel: channel.0.into(), alias: alias.0.into(), number: number.into() };
-        zerocopy::transmute!(head)
+        // As two words, which is how a device will read them back.
+        let ids = u32::from(channel.0) | u32::from(alias.0) << u16::BITS;
+        let mut head = [0; Self::LEN];
+        head[..4].copy_from_slice(&ids.to_le_bytes());
+        head[4..].copy_from_slice(&number.to_le_bytes());
+        head
     }
 }
 

@@ -92,6 +92,24 @@ impl SequenceHeader {
         self.control.get() & PARTIAL != 0
     }
 
+    /// Whether it is of a sequenced packet from a side that has nothing to repair or to hurry.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.control.get() & (ACK_ONLY | URGENT | PARTIAL | u32::from(u8::MAX)) == 0
+    }
+
+    #[inline]
+    pub(crate) fn cumulative(&self) -> u32 {
+        self.cumulative.get()
+    }
+
+    /// The acknowledgement in a [plain](Self::is_plain) header.
+    #[inline]
+    pub(crate) fn plain_report(&self) -> Report {
+        let echo = Some((self.control.get() >> ECHO_SHIFT) as u16 & SERIAL_MASK);
+        Report { cumulative: self.cumulative(), selective: 0, echo }
+    }
+
     /// Reads the acknowledgement, given the `rest` of the datagram. `None` if that is cut short.
     #[inline]
     pub(crate) fn report(&self, rest: &[u8]) -> Option<Report> {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::Connection;
 use crate::environment::Environment;
+use crate::proto::mux::Key;
 use crate::wire::packet::Token;
 
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub(super) struct Agenda {
     /// They have calls or streams with deadlines, none of which is before `next_deadline`.
     pub deadlined: VecDeque<Token>,
     pub next_deadline: Option<Instant>,
+    /// The last call that left at once, until its timeout has been started.
+    pub lone_call: Option<Key>,
     pub ending: VecDeque<Token>,
     pub next_idle_check: Option<Instant>,
     /// No timer of any kind is due before this.
@@ -48,7 +51,7 @@ impl Agenda {
     }
 
     /// Call after any traffic on a connection, so that its timers run.
-    #[inline]
+    #[inline(always)]
     pub fn follow(
         &mut self,
         connection: &mut Connection,
@@ -59,7 +62,15 @@ impl Agenda {
             self.watch(connection, environment, idle_after);
         }
         let reliable = connection.link.as_ref().and_then(|link| link.reliable.as_ref());
-        if let Some(deadline) = reliable.and_then(|reliable| reliable.deadline()) {
+        if reliable.is_some_and(|reliable| reliable.has_new_deadline()) {
+            self.time(connection);
+        }
+    }
+
+    #[inline(never)]
+    fn time(&mut self, connection: &mut Connection) {
+        let reliable = connection.link.as_mut().and_then(|link| link.reliable.as_mut());
+        if let Some(deadline) = reliable.and_then(|reliable| reliable.take_deadline()) {
             if !std::mem::replace(&mut connection.listed.timed, true) {
                 self.timed.push_back(connection.token);
             }

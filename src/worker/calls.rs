@@ -11,6 +11,9 @@ use crate::wire::name::Name;
 use crate::wire::packet::{FrameKind, Token};
 use crate::{CallOptions, Error, ErrorKind, Metadata, SendError};
 
+/// A call that has left at once may be answered before its timeout is worth reading the clock for.
+const POLLS_UNTIL_TIMED: u32 = 16;
+
 /// Bytes that are copied only if they have to wait and are not shared already.
 pub(crate) trait Payload: AsRef<[u8]> + Copy {
     fn share(self) -> Bytes;
@@ -109,13 +112,27 @@ impl Worker {
             && let Some(connection) = self.connections.get_mut(token)
         {
             let key = connection.mux(&self.settings).commit_call(id, body.len(), timeout);
-            // Calls that wait for the next poll share one reading of the clock there.
-            if !connection.listed.due && timeout != Timeout::NONE {
-                self.agenda.stamp(connection, self.outlets.environment.now());
+            if connection.listed.due {
+                // Calls that wait for the next poll share one reading of the clock there.
+                connection.mux(&self.settings).start_timeout(key);
+            } else {
+                self.time_lone_call();
+                self.agenda.lone_call = Some(key);
+                self.polls_until_timers = self.polls_until_timers.min(POLLS_UNTIL_TIMED);
             }
             return Ok(CallId(key));
         }
         self.queue_call(token, method, request, timeout, &options.metadata)
+    }
+
+    #[inline(always)]
+    pub(super) fn time_lone_call(&mut self) {
+        if let Some(key) = self.agenda.lone_call.take()
+            && let Some(connection) = self.connections.get_mut(key.connection)
+            && connection.mux(&self.settings).start_timeout(key)
+        {
+            self.agenda.stamp(connection, self.outlets.environment.now());
+        }
     }
 
     #[inline(never)]

@@ -15,7 +15,7 @@ const CUT: Violation = "a frame that is cut short";
 const TOO_LONG: Violation = "a message that is too long";
 
 impl Worker {
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn on_channel_frame(
         &mut self,
         token: Token,

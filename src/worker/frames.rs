@@ -90,7 +90,8 @@ impl Worker {
                 return true;
             }
         }
-        self.begin_packet_with(token, kind, &head, body)
+        // A copy, so that the paths above can keep theirs in registers.
+        self.begin_packet_with(token, kind, &{ head }, body)
     }
 
     #[inline(never)]

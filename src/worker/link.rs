@@ -112,15 +112,15 @@ impl Link {
         fill: F,
         outlet: &mut Outlet<'_>,
     ) -> Result<(), F> {
-        let (credits, reliable) = (&mut self.credits, self.reliable.as_mut().filter(|_| UD));
+        let (credits, reliable) = (&mut self.credits, self.reliable.as_ref().filter(|_| UD));
         let body = FRAME_HEADER_LEN + if UD { DATAGRAM_HEADERS_LEN } else { PACKET_HEADER_LEN };
         let clear = self.open.is_none() && body + len <= self.inline_len && credits.can_send();
-        if !clear || reliable.as_ref().is_some_and(|reliable| !reliable.can_send()) {
+        if !clear || reliable.is_some_and(|reliable| !reliable.can_send()) {
             return Err(fill);
         }
         let messages = u16::from(kind == FrameKind::Message);
         let tag = Receipt { connection: self.token, messages: if UD { 0 } else { messages } }.tag();
-        let (mut fill, mut stored) = (Some(fill), None);
+        let mut fill = Some(fill);
         let packet = &mut outlet.inline_packet.0[..body + len];
         outlet.queue.send_inline(
             self.qp,
@@ -135,11 +135,7 @@ impl Link {
                 let header = PacketHeader { token: self.peer_token, flow: credits.spend() };
                 packet[..PACKET_HEADER_LEN].copy_from_slice(&header.encode());
                 if let Some(reliable) = reliable {
-                    // The copy for retransmission is filled in once the packet is on its way.
-                    let (header, copy) =
-                        reliable.send(StoredPacket { bytes: Vec::new(), messages });
-                    stamp(packet, &header);
-                    stored = Some(copy);
+                    stamp(packet, &reliable.next_header());
                 }
                 packet
             },
@@ -147,10 +143,8 @@ impl Link {
         if let Some(fill) = fill {
             return Err(fill);
         }
-        if let Some(stored) = stored {
-            *stored = outlet.spares.store(&outlet.inline_packet.0[..body + len], messages);
-        }
         if let Some(reliable) = self.reliable.as_mut().filter(|_| UD) {
+            reliable.send(outlet.spares.store(&outlet.inline_packet.0[..body + len], messages));
             reliable.sent_at(|| outlet.environment.now());
         }
         self.outstanding += 1;

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::calls::Payload;
+use super::connection::Connection;
 use super::multicast::Group;
 use super::{ConnectionId, Event, Handler, TopicId, Worker};
 use crate::proto::lag::Entry;
@@ -179,27 +180,51 @@ impl Worker {
     pub(crate) fn distribute(&mut self, id: TopicId, message: impl Payload) -> u64 {
         let topic = &mut self.topics.all[id.0];
         topic.sequence += 1;
-        let (sequence, body, mut shared) = (topic.sequence, message.as_ref(), None);
-        for place in 0..topic.direct.len() {
+        let (sequence, count) = (topic.sequence, topic.direct.len());
+        let has_group = topic.group.is_some();
+        // Outside the loop, whose preparation would delay the first.
+        let done = usize::from(count > 0 && self.write_publication(id, 0, message.as_ref()));
+        if done < count || has_group {
+            self.distribute_from(done, id, message);
+        }
+        sequence
+    }
+
+    #[inline(never)]
+    fn distribute_from(&mut self, first: usize, id: TopicId, message: impl Payload) {
+        let (body, mut shared) = (message.as_ref(), None);
+        for place in first..self.topics.all[id.0].direct.len() {
             let Topic { name, direct, .. } = &mut self.topics.all[id.0];
-            let (key, hint) = &mut direct[place];
-            let (key, token) = (*key, key.connection);
-            let mux = self.connections.get_mut(token).and_then(|each| each.mux.as_mut());
-            if let Some(alias) = mux.and_then(|mux| mux.prepare_publication(key, name, hint))
-                && let head = NamedHead::encode(key.id(), alias, sequence)
-                && self.write_frame(token, FrameKind::Publication, head, body)
-                && let Some(mux) = self.mux(token)
-            {
-                mux.commit_item(key.id(), body.len());
-            } else {
+            let (key, alias) = &mut direct[place];
+            if let Some(Connection { mux: Some(mux), .. }) = self.connections.get(key.connection) {
+                mux.update_alias(name, alias);
+            }
+            if !self.write_publication(id, place, body) {
                 let payload = shared.get_or_insert_with(|| message.share()).clone();
-                self.queue_publication(key, id, payload);
+                self.queue_publication(self.topics.all[id.0].direct[place].0, id, payload);
             }
         }
         if self.topics.all[id.0].group.is_some() {
             self.publish_to_group(id, body, || shared.unwrap_or_else(|| message.share()));
         }
-        sequence
+    }
+
+    /// Writes the topic's latest message for the subscriber in this place now, or returns false.
+    #[inline(always)]
+    fn write_publication(&mut self, id: TopicId, place: usize, body: &[u8]) -> bool {
+        let Topic { name, sequence, direct, .. } = &self.topics.all[id.0];
+        let (key, alias) = direct[place];
+        let token = key.connection;
+        if let Some(Connection { mux: Some(mux), .. }) = self.connections.get_mut(token)
+            && mux.prepare_publication(key, name, alias)
+            && let head = NamedHead::encode(key.id(), alias, *sequence)
+            && self.write_frame(token, FrameKind::Publication, head, body)
+            && let Some(mux) = self.mux(token)
+        {
+            mux.commit_item(key.id(), body.len());
+            return true;
+        }
+        false
     }
 
     #[inline(never)]

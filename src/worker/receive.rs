@@ -15,7 +15,7 @@ use crate::proto::credit::Overdrawn;
 use crate::proto::mux::Violation;
 use crate::proto::reliable::Arrival;
 use crate::wire::packet::{Flow, Frame, PacketHeader, Token};
-use crate::wire::sequence::SequenceHeader;
+use crate::wire::sequence::{Report, SequenceHeader};
 use crate::{Error, ErrorKind, QpKind};
 
 impl Worker {
@@ -31,17 +31,24 @@ impl Worker {
             return self.on_unconnected(port, received, handler);
         };
         let token = connection.token;
-        let outcome = if received.kind() == QpKind::Ud.of_queue() {
-            catch_unwind(AssertUnwindSafe(|| {
-                self.on_datagram(token, flow, received.payload(), handler)
-            }))
-        } else {
-            match count_packet(connection, &mut self.outlets.ports, flow, rest) {
-                Ok(admitted) => {
-                    catch_unwind(AssertUnwindSafe(|| self.deliver(admitted, rest, handler)))
-                }
-                Err(violation) => Ok(Err(violation)),
+        let ordered = match received.kind() == QpKind::Ud.of_queue() {
+            true => take_in_order(connection, rest).map(|(header, frames)| (Some(header), frames)),
+            false => Some((None, rest)),
+        };
+        let outcome = match ordered {
+            Some((header, frames)) => {
+                let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames);
+                catch_unwind(AssertUnwindSafe(|| {
+                    self.deliver(admitted?, frames, handler)?;
+                    if let Some(header) = header {
+                        self.take_report(token, &header.plain_report());
+                    }
+                    Ok(())
+                }))
             }
+            None => catch_unwind(AssertUnwindSafe(|| {
+                self.on_datagram(token, flow, received.payload(), handler)
+            })),
         };
         self.outlets.ports[port.0].queue.release(received);
         match outcome {
@@ -64,7 +71,7 @@ impl Worker {
     }
 
     /// Puts a UD packet through reliability, and delivers whatever is then in order.
-    #[inline(always)]
+    #[inline(never)]
     fn on_datagram(
         &mut self,
         token: Token,
@@ -85,20 +92,32 @@ impl Worker {
             return Ok(());
         };
         match arrival {
-            Arrival::InOrder => {
-                let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames)?;
-                self.deliver(admitted, frames, handler)?;
-            }
+            Arrival::InOrder => self.deliver_in_order(token, flow, frames, handler)?,
             Arrival::Early => reliable.hold(&header, self.outlets.spares.store(datagram, 0)),
             Arrival::Duplicate | Arrival::AckOnly | Arrival::Invalid => {}
         }
+        self.take_report(token, &report);
+        while let Some(connection) = self.connections.get_mut(token)
+            && let Some(held) =
+                connection.link.as_mut().and_then(|link| link.reliable.as_mut()?.next_held())
+        {
+            let flow = PacketHeader::decode(&held.bytes).ok_or("a cut datagram")?.0.flow;
+            self.deliver_in_order(token, flow, &held.bytes[DATAGRAM_HEADERS_LEN..], handler)?;
+            self.outlets.spares.recycle(held);
+        }
+        Ok(())
+    }
+
+    /// After the delivery, so that a reply does not wait for it.
+    #[inline(always)]
+    fn take_report(&mut self, token: Token, report: &Report) {
         if let Some(Connection { link: Some(link), confirmed, .. }) =
             self.connections.get_mut(token)
             && let Some(reliable) = &mut link.reliable
         {
             let Outlets { spares, environment, .. } = &mut self.outlets;
             reliable.acknowledge(
-                &report,
+                report,
                 || environment.now(),
                 |acknowledged| {
                     *confirmed += u64::from(acknowledged.messages);
@@ -106,19 +125,10 @@ impl Worker {
                 },
             );
         }
-        while let Some(connection) = self.connections.get_mut(token)
-            && let Some(held) =
-                connection.link.as_mut().and_then(|link| link.reliable.as_mut()?.next_held())
-        {
-            let flow = PacketHeader::decode(&held.bytes).ok_or("a cut datagram")?.0.flow;
-            self.deliver_held(token, flow, &held.bytes[DATAGRAM_HEADERS_LEN..], handler)?;
-            self.outlets.spares.recycle(held);
-        }
-        Ok(())
     }
 
-    #[cold]
-    fn deliver_held(
+    #[inline(never)]
+    fn deliver_in_order(
         &mut self,
         token: Token,
         flow: Flow,
@@ -236,7 +246,7 @@ impl Worker {
     }
 
     /// A packet may have brought credits or an ACK, and may call for some.
-    #[inline]
+    #[inline(always)]
     fn after_arrival(&mut self, token: Token) {
         let Some(connection) = self.connections.get_mut(token) else { return };
         let Some(link) = &connection.link else { return };
@@ -269,6 +279,16 @@ fn authenticate<'c, 'p>(
             Origin::From(address, qp) => received.datagram()?.is_from(address, *qp),
         };
     genuine.then_some((connection, header.flow, rest))
+}
+
+/// A datagram's header and frames, if it is the next and needs no more than delivering.
+#[inline(always)]
+fn take_in_order<'p>(
+    connection: &mut Connection,
+    rest: &'p [u8],
+) -> Option<(&'p SequenceHeader, &'p [u8])> {
+    let (header, frames) = SequenceHeader::ref_from_prefix(rest).ok()?;
+    connection.link.as_mut()?.reliable.as_mut()?.receive_plain(header).then_some((header, frames))
 }
 
 /// A packet whose credit is settled, and what delivering it needs to know.

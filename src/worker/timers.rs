@@ -18,6 +18,7 @@ const SLOW_POLLING: Duration = Duration::from_micros(200);
 impl Worker {
     #[inline(never)]
     pub(super) fn run_timers(&mut self) {
+        self.time_lone_call();
         let Some(due) = self.agenda.next_timer else { return };
         let now = self.outlets.environment.now();
         if self.last_clock_read.replace(now).is_none_or(|last| now - last > SLOW_POLLING) {

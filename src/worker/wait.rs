@@ -176,6 +176,7 @@ impl Worker {
     /// When the worker must next be polled even if no notification or mail comes. That poll will
     /// look at the clock.
     fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
+        self.time_lone_call();
         self.polls_until_timers = 1;
         if !(self.agenda.due.is_empty()
             && self.agenda.writable.is_empty()

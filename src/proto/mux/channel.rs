@@ -55,8 +55,14 @@ impl Channel {
         }
     }
 
+    #[inline(always)]
     pub fn pipe(&mut self) -> &mut Pipe {
-        self.pipe.get_or_insert_default()
+        #[cold]
+        #[inline(never)]
+        fn new() -> Box<Pipe> {
+            Box::default()
+        }
+        self.pipe.get_or_insert_with(new)
     }
 
     /// The time that a request leaving now has left.
@@ -127,7 +133,7 @@ impl Outlet {
         Some(outgoing)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
             && self.sending.is_none()

@@ -21,15 +21,15 @@ impl Mux {
         self.make_ready(key.id());
     }
 
-    /// The topic's alias, if a publication may be written straight into a packet.
+    /// Whether a publication may be written straight into a packet, under this alias.
     #[inline(always)]
-    pub fn prepare_publication(
-        &mut self,
-        key: Key,
-        topic: &str,
-        hint: &mut Alias,
-    ) -> Option<Alias> {
-        self.aliases.find(topic, hint).filter(|_| self.prepare_item(key))
+    pub fn prepare_publication(&mut self, key: Key, topic: &Name, alias: Alias) -> bool {
+        self.aliases.stands_for(alias, topic) && self.prepare_item(key)
+    }
+
+    /// Corrects `hint`, if the topic has an alias.
+    pub fn update_alias(&self, topic: &Name, hint: &mut Alias) {
+        self.aliases.find(topic, hint);
     }
 
     fn feed(&mut self, key: Key) -> Option<&mut Feed> {

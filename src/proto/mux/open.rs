@@ -24,11 +24,9 @@ impl Mux {
         Some((id, self.aliases.find(method, &mut self.last_method)?))
     }
 
+    /// Its timeout does not run until it is [started](Self::start_timeout).
     #[inline(always)]
     pub fn commit_call(&mut self, id: ChannelId, len: usize, timeout: Timeout) -> Key {
-        if timeout != Timeout::NONE {
-            self.unstamped.push(id);
-        }
         self.insert(id, len, Channel::new(Purpose::Call, timeout))
     }
 
@@ -82,7 +80,7 @@ impl Mux {
     }
 
     /// The pipe of a channel that the program may still write to.
-    #[inline]
+    #[inline(always)]
     fn writable(&mut self, key: Key) -> Result<&mut Pipe, SendError> {
         let channel = self.table.find(key).filter(|channel| channel.known);
         let pipe = channel.and_then(|channel| channel.pipe.as_deref_mut());
@@ -93,8 +91,8 @@ impl Mux {
     #[inline(always)]
     pub fn prepare_item(&mut self, key: Key) -> bool {
         let (window, clear) = (self.limits.peer_window, self.ready.is_empty());
-        let idle = |pipe: &mut Pipe| pipe.outlet.is_empty() && pipe.outlet.uncredited < window;
-        clear && self.writable(key).is_ok_and(idle)
+        let Ok(Pipe { outlet, .. }) = self.writable(key) else { return false };
+        clear && outlet.is_empty() && outlet.uncredited < window
     }
 
     #[inline(always)]

@@ -79,7 +79,7 @@ impl Table {
     }
 
     /// The key of the channel that is in a slot, or was last.
-    #[inline]
+    #[inline(always)]
     pub fn key(&self, id: ChannelId) -> Key {
         let generation = self.slot(id).map_or(0, |slot| slot.generation);
         Key { connection: self.connection, bits: generation << Key::ID_BITS | u64::from(id.0) }

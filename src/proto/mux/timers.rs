@@ -8,6 +8,16 @@ use crate::wire::channel::Status;
 use crate::{Error, ErrorKind, Lag};
 
 impl Mux {
+    /// Has the next [`stamp`](Self::stamp) start a channel's timeout. False if it has ended.
+    #[inline(always)]
+    pub fn start_timeout(&mut self, key: super::Key) -> bool {
+        let open = self.table.find(key).is_some();
+        if open {
+            self.unstamped.push(key.id());
+        }
+        open
+    }
+
     /// Starts the timeouts of new channels, and returns when the next may end. Doing this after
     /// their requests have left keeps the clock off their path, and can only make them longer.
     #[inline]

@@ -18,6 +18,8 @@ mod timer;
 use std::cell::LazyCell;
 use std::time::Instant;
 
+use zerocopy::IntoBytes;
+
 use self::receiver::Receiver;
 use self::sender::{Sender, Transmission};
 use crate::wire::sequence::{PureAck, Report, SequenceHeader};
@@ -44,7 +46,7 @@ pub(crate) enum Arrival {
 /// Both directions of a connection, storing packets of type `T`.
 ///
 /// After a batch of arrivals or a timeout, the caller posts due retransmissions, then new packets,
-/// then a pure ACK if one is still due, and reads [`deadline`](Self::deadline) again. Due work
+/// then a pure ACK if one is still due, and [takes its deadline](Self::take_deadline) again. Due work
 /// stays due until it is taken.
 pub(crate) struct Reliable<T> {
     sender: Sender<T>,
@@ -73,7 +75,27 @@ impl<T> Reliable<T> {
     /// If [`WINDOW`] packets are in flight, which [`can_send`](Self::can_send) rules out.
     #[inline(always)]
     pub(crate) fn send(&mut self, packet: T) -> (SequenceHeader, &mut T) {
-        stamp(self.sender.send(packet), &mut self.receiver)
+        let previewed = cfg!(debug_assertions).then(|| self.next_header());
+        let sent = stamp(self.sender.send(packet), &mut self.receiver);
+        debug_assert!(previewed.is_some_and(|header| header.as_bytes() == sent.0.as_bytes()));
+        sent
+    }
+
+    /// The header that [`send`](Self::send) would return, so that a packet can leave before it is
+    /// kept.
+    #[inline(always)]
+    pub(crate) fn next_header(&self) -> SequenceHeader {
+        let (sequence, serial, urgent) = self.sender.preview();
+        SequenceHeader::data(sequence, serial.on_wire(), urgent, self.receiver.report())
+    }
+
+    /// The short way to [`receive`](Self::receive) a datagram that is in order, with none held
+    /// behind it and a [plain report](SequenceHeader::plain_report). Otherwise it does nothing.
+    #[inline(always)]
+    pub(crate) fn receive_plain(&mut self, header: &SequenceHeader) -> bool {
+        header.is_plain()
+            && self.sender.has_sent_up_to(header.cumulative())
+            && self.receiver.take_next(header)
     }
 
     /// Starts the timeout for the packets sent since the last call. Seldom asks for the time.
@@ -104,7 +126,7 @@ impl<T> Reliable<T> {
 
     /// Hands the packets that a report acknowledges to `on_acked`, in order. Seldom asks for the
     /// time unless packets are being lost.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn acknowledge(
         &mut self,
         report: &Report,
@@ -125,7 +147,8 @@ impl<T> Reliable<T> {
         on_acked: impl FnMut(T),
     ) -> Arrival {
         let now = LazyCell::new(now);
-        let Some((arrival, report)) = self.receive(header, rest, || *now) else {
+        let plain = self.receive_plain(header).then(|| (Arrival::InOrder, header.plain_report()));
+        let Some((arrival, report)) = plain.or_else(|| self.receive(header, rest, || *now)) else {
             return Arrival::Invalid;
         };
         self.acknowledge(&report, || *now, on_acked);
@@ -172,8 +195,18 @@ impl<T> Reliable<T> {
         PureAck::new(self.receiver.report())
     }
 
+    /// False if a deadline that has been [taken](Self::take_deadline) is soon enough.
+    #[inline(always)]
+    pub(crate) fn has_new_deadline(&self) -> bool {
+        self.sender.has_new_deadline() || self.receiver.has_new_deadline()
+    }
+
     /// When to call [`on_timeout`](Self::on_timeout). It may be in the past.
-    #[inline]
+    pub(crate) fn take_deadline(&mut self) -> Option<Instant> {
+        timer::earlier(self.sender.take_deadline(), self.receiver.take_deadline())
+    }
+
+    #[cfg(test)]
     pub(crate) fn deadline(&self) -> Option<Instant> {
         timer::earlier(self.sender.deadline(), self.receiver.deadline())
     }

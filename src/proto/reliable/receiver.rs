@@ -51,6 +51,19 @@ impl<T> Receiver<T> {
         }
     }
 
+    /// Classifies and records a plain packet, if it is the next and nothing else is pending.
+    #[inline(always)]
+    pub(super) fn take_next(&mut self, header: &SequenceHeader) -> bool {
+        let timed = self.timer.deadline().is_some();
+        let next = header.sequence() == self.next && self.held.is_empty() && timed;
+        if next {
+            self.last_serial = header.serial();
+            self.owed = self.owed.saturating_add(1);
+            self.next = self.next.wrapping_add(1);
+        }
+        next
+    }
+
     /// Notes a valid, sequenced packet.
     #[inline(always)]
     pub(super) fn record(
@@ -133,7 +146,17 @@ impl<T> Receiver<T> {
         self.timer.deadline().filter(|_| self.ack_pending() && !self.ack_due())
     }
 
+    #[inline(always)]
+    pub(super) fn has_new_deadline(&self) -> bool {
+        !self.timer.is_taken() && self.ack_pending()
+    }
+
+    pub(super) fn take_deadline(&mut self) -> Option<Instant> {
+        self.deadline().inspect(|_| self.timer.mark_taken())
+    }
+
     pub(super) fn on_timeout(&mut self, now: Instant) {
+        self.timer.give_again();
         if self.deadline().is_some() && self.timer.fires(now, ACK_DELAY) {
             self.owed = ACK_EVERY;
         }

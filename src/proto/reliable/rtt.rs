@@ -88,7 +88,7 @@ impl Rtt {
     }
 
     /// Returns whether the estimate changed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_echo(&mut self, echo: Serial, now: &impl Fn() -> Instant) -> bool {
         match self.sample.take_if(|sample| sample.serial <= echo) {
             Some(sample) if sample.probe.is_none_or(|probe| echo < probe) => {
@@ -99,6 +99,7 @@ impl Rtt {
         }
     }
 
+    #[inline(never)]
     fn update(&mut self, rtt: Duration) {
         if self.measured {
             self.deviation = (self.deviation * 3 + self.smoothed.abs_diff(rtt)) / 4;

@@ -115,6 +115,18 @@ impl<T> Sender<T> {
         self.slots.len() < WINDOW && claimed < self.congestion.window()
     }
 
+    /// The sequence number, serial and urgency that [`send`](Self::send) would give.
+    #[inline(always)]
+    pub(super) fn preview(&self) -> (u32, Serial, bool) {
+        let sequence = self.oldest.wrapping_add(self.slots.len() as u32);
+        (sequence, Serial(self.latest.0 + 1), self.congestion.is_pressed(self.in_network() + 1))
+    }
+
+    #[inline(always)]
+    pub(super) fn has_sent_up_to(&self, cumulative: u32) -> bool {
+        cumulative.wrapping_sub(self.oldest) as usize <= self.slots.len()
+    }
+
     #[inline(always)]
     pub(super) fn send(&mut self, packet: T) -> Transmission<'_, T> {
         let index = self.slots.len();
@@ -177,13 +189,47 @@ impl<T> Sender<T> {
     }
 
     /// Applies an admitted report, unless a newer one overtook it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn acknowledge(
         &mut self,
         report: &Report,
         now: &impl Fn() -> Instant,
         mut on_acked: impl FnMut(T),
     ) {
+        // In a conversation it is for one packet, and nothing is amiss.
+        let plain = report.cumulative == self.oldest.wrapping_add(1)
+            && self.sacked | self.lost | report.selective == 0
+            && !self.congestion.is_pressed(self.slots.len());
+        let Some(slot) = self.slots.pop_front_if(|_| plain) else {
+            return self.apply(report, now, on_acked);
+        };
+        on_acked(slot.packet);
+        (self.oldest, self.probe_due) = (report.cumulative, false);
+        self.probe_timer.postpone();
+        self.take_echo(report, now);
+        match self.slots.front() {
+            Some(next) if !next.repeated && next.serial > self.echoed => {
+                self.reordering_deadline = None
+            }
+            _ => self.look_for_losses(now),
+        }
+    }
+
+    #[inline(always)]
+    fn take_echo(&mut self, report: &Report, now: &impl Fn() -> Instant) {
+        let Some(echo) = report.echo else { return };
+        self.echoed = self.echoed.max(self.latest.resolve(echo));
+        if self.rtt.on_echo(self.echoed, now) {
+            self.probe_timer.set(now() + self.rtt.timeout());
+            // The next packet must get a whole timeout, not the remains of this one.
+            if self.slots.is_empty() {
+                self.probe_timer.postpone();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn apply(&mut self, report: &Report, now: &impl Fn() -> Instant, mut on_acked: impl FnMut(T)) {
         let Some(acked) = offset(self.oldest, report.cumulative) else { return };
         if self.slots.is_empty() {
             return;
@@ -202,19 +248,15 @@ impl<T> Sender<T> {
             self.probe_timer.postpone();
         }
 
-        if let Some(echo) = report.echo {
-            self.echoed = self.echoed.max(self.latest.resolve(echo));
-            if self.rtt.on_echo(self.echoed, now) {
-                self.probe_timer.set(now() + self.rtt.timeout());
-                // The next packet must get a whole timeout, not the remains of this one.
-                if self.slots.is_empty() {
-                    self.probe_timer.postpone();
-                }
-            }
-        }
+        self.take_echo(report, now);
         if self.congestion.is_pressed(in_network) {
             self.congestion.on_delivered(in_network - self.in_network(), self.echoed);
         }
+        self.look_for_losses(now);
+    }
+
+    #[inline(never)]
+    fn look_for_losses(&mut self, now: &impl Fn() -> Instant) {
         if !self.mark_lost(REORDERING_LIMIT) {
             self.reordering_deadline = None;
         } else if self.reordering_deadline.is_none() {
@@ -256,7 +298,21 @@ impl<T> Sender<T> {
         self.probe_timer.deadline().filter(|_| !self.slots.is_empty() && !self.probe_due)
     }
 
+    #[inline(always)]
+    pub(super) fn has_new_deadline(&self) -> bool {
+        (!self.probe_timer.is_taken() && !self.slots.is_empty())
+            || self.reordering_deadline.is_some()
+    }
+
+    pub(super) fn take_deadline(&mut self) -> Option<Instant> {
+        if self.probe_deadline().is_some() {
+            self.probe_timer.mark_taken();
+        }
+        self.deadline()
+    }
+
     pub(super) fn on_timeout(&mut self, now: Instant) {
+        self.probe_timer.give_again();
         if self.reordering_deadline.take_if(|deadline| *deadline <= now).is_some() {
             self.mark_lost(0);
         }

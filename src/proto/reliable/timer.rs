@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 pub(super) struct Timer {
     deadline: Option<Instant>,
     postponed: bool,
+    /// The caller has been given this deadline, and will call back by then.
+    taken: bool,
 }
 
 impl Timer {
@@ -16,7 +18,20 @@ impl Timer {
     }
 
     pub(super) fn set(&mut self, deadline: Instant) {
-        *self = Self { deadline: Some(deadline), postponed: false };
+        *self = Self { deadline: Some(deadline), postponed: false, taken: false };
+    }
+
+    #[inline]
+    pub(super) fn is_taken(&self) -> bool {
+        self.taken
+    }
+
+    pub(super) fn mark_taken(&mut self) {
+        self.taken = self.deadline.is_some();
+    }
+
+    pub(super) fn give_again(&mut self) {
+        self.taken = false;
     }
 
     /// Makes the next expiry start another period instead of firing.
