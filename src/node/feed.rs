@@ -30,6 +30,8 @@ pub(super) struct FeedState {
     pub in_force: bool,
     /// Its queue is full, and the reactor waits to hear of room.
     pub paused: bool,
+    /// An entry has been taken since the reactor last looked.
+    pub read: bool,
     pub ended: Option<Error>,
     pub queue: LagQueue,
     /// Each is due when the queue has reached its fence.
@@ -68,6 +70,7 @@ impl Feed {
             return Some(Ok(note));
         }
         let Some(entry) = state.queue.pop() else { return state.ended.clone().map(Err) };
+        state.read = true;
         if state.queue.is_half_empty() && std::mem::take(&mut state.paused) {
             self.route.commands.push(Command::AttendFeed(Arc::clone(self)));
         }
@@ -86,6 +89,7 @@ impl FeedState {
             id: None,
             in_force: false,
             paused: false,
+            read: false,
             ended: None,
             queue: LagQueue::new(lag, window),
             notes: VecDeque::new(),

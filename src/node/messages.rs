@@ -30,6 +30,7 @@ pub struct Message {
 pub(super) struct Inbox {
     messages: VecDeque<(Arc<Route>, Bytes)>,
     pub cost: usize,
+    pub taken: u64,
     /// Connections, each with its reactor.
     paused: BTreeSet<(usize, ConnectionId)>,
     pub closed: bool,
@@ -43,6 +44,10 @@ impl Inbox {
         self.cost >= INBOX_LIMIT && self.paused.insert(from)
     }
 
+    pub fn paused_on(&self, reactor: usize) -> impl Iterator<Item = ConnectionId> {
+        self.paused.iter().filter(move |(each, _)| *each == reactor).map(|(_, id)| *id)
+    }
+
     pub fn forget(&mut self, from: (usize, ConnectionId)) {
         self.paused.remove(&from);
     }
@@ -51,6 +56,7 @@ impl Inbox {
         let Some((route, payload)) = self.messages.pop_front() else {
             return self.closed.then(|| Err(Error::shut_down()));
         };
+        self.taken += 1;
         self.cost -= ENTRY_COST + payload.len();
         while self.cost <= INBOX_LIMIT / 2
             && let Some((reactor, connection)) = self.paused.pop_first()

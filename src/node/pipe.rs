@@ -48,7 +48,9 @@ pub(super) struct PipeState {
 
     pub outgoing: VecDeque<Outgoing>,
     pub outgoing_cost: usize,
-    finished: bool,
+    pub finished: bool,
+    /// On the serving side: nothing can fail it any more, so it may end once both have finished.
+    pub concluded: bool,
     /// Counts of messages.
     pub accepted: u64,
     pub sync_asked: u64,
@@ -59,6 +61,8 @@ pub(super) struct PipeState {
     pub incoming: VecDeque<Bytes>,
     pub incoming_cost: usize,
     pub paused: bool,
+    /// A message has been taken since the reactor last looked.
+    pub read: bool,
     pub peer_finished: bool,
 }
 
@@ -130,6 +134,12 @@ impl Pipe {
         })
     }
 
+    pub fn conclude(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        state.concluded = true;
+        self.remind(&mut state);
+    }
+
     pub fn finish(self: &Arc<Self>) {
         self.state.update(|state| {
             if !std::mem::replace(&mut state.finished, true) && state.ended.is_none() {
@@ -145,6 +155,7 @@ impl Pipe {
             return ended.or(state.peer_finished.then_some(Ok(()))).map(|end| end.map(|()| None));
         };
         let before = state.incoming_cost;
+        state.read = true;
         state.incoming_cost -= ENTRY_COST + message.len();
         if state.paused && before > self.window / 2 && state.incoming_cost <= self.window / 2 {
             // The reactor may be waiting for room to write, and not otherwise look.

@@ -88,9 +88,9 @@ impl Node {
     /// Takes the streams that peers [open](crate::Peer::open) to `method`, with an async handler
     /// that runs as for [`serve`](Self::serve). Either side may send any number of messages.
     ///
-    /// The stream ends well when the handler has returned and no clone of it is left. An error or
-    /// a panic fails it. Either way, what has been sent is delivered first. A handler that
-    /// [finishes](Stream::finish) it sooner lets it end well as soon as the peer has finished too.
+    /// The stream ends well when the handler has returned, and either both sides have finished or
+    /// no clone of it is left. An error or a panic fails it, even after both have finished. Either
+    /// way, what has been sent is delivered first.
     ///
     /// # Errors
     ///
@@ -133,8 +133,9 @@ struct Verdict(Stream, Option<String>);
 
 impl Drop for Verdict {
     fn drop(&mut self) {
-        if let Some(reason) = self.1.take() {
-            self.0.pipe().say(Farewell::Reject(reason));
+        match self.1.take() {
+            Some(reason) => self.0.pipe().say(Farewell::Reject(reason)),
+            None => self.0.pipe().conclude(),
         }
     }
 }

@@ -75,9 +75,6 @@ impl Stream {
     }
 
     /// Tells the peer, after what has been sent, that this side has no more. It can still receive.
-    ///
-    /// The stream ends well once both sides have finished. A handler that may yet fail should
-    /// return instead, which finishes it too.
     pub fn finish(&self) {
         self.pipe().finish();
     }
@@ -100,7 +97,8 @@ impl Stream {
     }
 
     /// [Finishes](Self::finish) it, discards what else the peer sends, and waits for the end. Only
-    /// then does the side that opened it know that the handler did not fail.
+    /// then does the side that opened it know that the handler did not fail. On the serving side
+    /// it ends the stream well, whatever the handler returns afterwards.
     ///
     /// # Errors
     ///
@@ -109,6 +107,9 @@ impl Stream {
         Operation::new(async {
             self.finish();
             while self.recv().await?.is_some() {}
+            if !self.0.opened_here {
+                self.pipe().conclude();
+            }
             self.pipe().state.until(|state| state.ended.clone()).await
         })
     }

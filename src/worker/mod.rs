@@ -39,7 +39,7 @@ mod wait;
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -230,16 +230,7 @@ impl Worker {
     /// If the address cannot be bound, or is off loopback and the node has neither a
     /// [key](Builder::key) nor [opted out](Builder::no_auth).
     pub fn listen(&mut self, address: impl fmt::Display) -> Result<SocketAddr, Error> {
-        let address = checked_address(address)?;
-        let unknown = |why: &dyn fmt::Display| {
-            let message = format!("cannot listen on {address}: {why}; check the host name");
-            Error::new(ErrorKind::InvalidInput, message)
-        };
-        let mut outcome = Err(unknown(&"it has no address"));
-        for candidate in address.to_socket_addrs().map_err(|error| unknown(&error))? {
-            outcome = outcome.or_else(|_| self.node.control.lock().listen(self.index, candidate));
-        }
-        outcome
+        self.node.listen(self.index, address)
     }
 
     /// Starts an RC connection to `host:port`, and returns at once. It ends in

@@ -162,8 +162,10 @@ impl Worker {
         self.fail(connection.0, Error::new(ErrorKind::Overloaded, message));
     }
 
-    /// Hands every request to the program, which [refuses](Self::refuse) those that it lacks.
+    /// Hands every request to the program, which [refuses](Self::refuse) those that it lacks,
+    /// and [releases](Self::release) each stream once its handler can no longer fail it.
     pub(crate) fn serve_any(&mut self) {
+        self.ledger.holds_streams = true;
         self.ledger.takes_any_method = true;
     }
 }

@@ -80,7 +80,7 @@ impl Worker {
 
     /// Tells the peer that this side has no more messages. The stream closes once both have.
     pub fn finish(&mut self, StreamId(key): StreamId) {
-        self.with_mux(key.connection, |mux, _| mux.finish(key));
+        self.with_mux(key.connection, |mux, ledger| mux.finish(key, ledger));
     }
 
     /// [Finishes](Self::finish) a stream and discards whatever else comes on it. What has been

@@ -150,3 +150,37 @@ pub fn more_senders_than_receive_buffers_all_get_through_or_are_refused(world: &
     let receive = receive_from_all(&server, admitted.len(), 40);
     world.wait(zip(all(admitted.iter().map(send_forty)), receive));
 }
+
+pub fn slow_and_steady_readers_are_not_taken_for_stalled(world: &World) {
+    const COUNT: usize = 200;
+    let stall = std::time::Duration::from_secs(1);
+    let (server, peer) = world.pair(world.builder().stall_timeout(stall));
+    let (near, far) = crate::streams::both_ends(world, &server, &peer, "slow");
+    let publisher = server.publisher("slow").unwrap();
+    let subscription = world.wait(peer.subscribe("slow")).unwrap();
+    let mut writes = std::pin::pin!(async {
+        let short = || vec![0; 10_000];
+        let each = async |count: usize, kind: u8| {
+            for _ in 0..count {
+                match kind {
+                    0 => near.send(short()).await.unwrap(),
+                    1 => _ = publisher.publish(short()).await.unwrap(),
+                    _ => peer.send(vec![0; 100_000]).await.unwrap(),
+                }
+            }
+        };
+        futures_lite::future::zip(
+            futures_lite::future::zip(each(COUNT, 0), each(COUNT, 1)),
+            each(COUNT, 2),
+        )
+        .await;
+        std::future::pending::<()>().await;
+    });
+    // Half of each queue takes them several stall timeouts.
+    for _ in 0..COUNT / 2 {
+        world.sim().run(stall / 4, &mut writes);
+        assert!(far.try_recv().unwrap().unwrap().is_some());
+        assert!(matches!(subscription.try_recv(), Some(Ok(verbline::Update::Message(_)))));
+        server.try_recv().unwrap().unwrap();
+    }
+}

@@ -22,6 +22,24 @@ macro_rules! suite {
     ($(#[$attribute:meta])? $name:ident = $device:ident, $qp:ident: $($group:ident)*) => {
         suite!(@module $name ($device $qp $($attribute)?) $($group)*);
     };
+    // The emulated lab leaves `thorough` out.
+    (#[$attribute:meta] $name:ident = Rdma, $qp:ident) => {
+        mod $name {
+            suite!(@brief (Rdma $qp $attribute));
+            suite!(@module thorough (Rdma $qp $attribute) anywhere threads);
+        }
+    };
+    (@brief $on:tt) => {
+        suite!(@tests $on
+            calls::every_kind_of_handler_answers_every_size
+            dropping::dropped_futures_give_back_all_that_they_took
+            flow::both_sides_flood_long_requests_whose_handlers_call_back
+            messages::a_lone_message_is_flushed_and_let_go_with_no_timer_or_further_traffic
+            pubsub::the_first_message_after_subscribing_arrives_and_a_restart_shows
+            shutdown::a_shutdown_finishes_what_had_begun_and_refuses_the_rest
+            wakeups::credit_a_close_and_a_death_each_wake_sleepers
+        );
+    };
     (@module $name:ident $on:tt $($group:ident)*) => {
         mod $name {
             $(suite!(@$group $on);)*
@@ -69,6 +87,7 @@ macro_rules! suite {
             streams::a_client_streams_and_gets_one_answer_after_its_half_close
             streams::a_server_streams_and_its_error_comes_after_all_that_it_sent
             streams::both_directions_flow_at_once_with_messages_longer_than_the_window
+            streams::a_handler_that_fails_after_both_sides_have_finished_still_fails_its_stream
             streams::a_server_that_has_finished_still_receives
             streams::a_reader_that_falls_behind_holds_up_its_own_writer_alone
             streams::dropping_cancelling_or_outlasting_a_stream_drops_its_handler
@@ -106,6 +125,7 @@ macro_rules! suite {
             faults::a_killed_node_fails_its_own_waiters_and_its_peers
             faults::failing_each_step_of_a_connection_gives_an_error_and_leaks_nothing
             faults::a_failed_qp_interrupts_a_subscription_and_loses_nothing_unreported
+            flow::slow_and_steady_readers_are_not_taken_for_stalled
             flow::more_senders_than_receive_buffers_all_get_through_or_are_refused
             restarts::dials_thin_out_however_the_calls_are_spaced
             restarts::a_server_that_answered_is_dialled_again_without_the_old_back_off
@@ -139,6 +159,14 @@ suite!(tcp_xrc = Tcp, Xrc: anywhere);
 suite!(sim_rc = Sim, Rc: anywhere simulated multicast);
 suite!(sim_ud = Sim, Ud: anywhere simulated multicast);
 suite!(sim_xrc = Sim, Xrc: anywhere simulated multicast);
-suite!(#[ignore = "needs an RDMA device"] rdma_rc = Rdma, Rc: anywhere threads);
-suite!(#[ignore = "needs an RDMA device"] rdma_ud = Rdma, Ud: anywhere threads);
+suite!(
+    #[ignore = "needs an RDMA device"]
+    rdma_rc = Rdma,
+    Rc
+);
+suite!(
+    #[ignore = "needs an RDMA device"]
+    rdma_ud = Rdma,
+    Ud
+);
 suite!(#[ignore = "needs an RDMA device with XRC"] rdma_xrc = Rdma, Xrc: anywhere threads);

@@ -158,3 +158,17 @@ pub fn dropping_cancelling_or_outlasting_a_stream_drops_its_handler(world: &Worl
     let unknown = world.wait(peer.open("echo")).unwrap();
     assert_eq!(failure(world.wait(unknown.recv())), (Kind::UnknownMethod, Outcome::Refused));
 }
+
+pub fn a_handler_that_fails_after_both_sides_have_finished_still_fails_its_stream(world: &World) {
+    let (server, peer) = world.pair(world.builder());
+    let commit = |request: verbline::Request, stream: Stream| async move {
+        stream.finish();
+        while stream.recv().await?.is_some() {}
+        // A round trip, so that both halves have crossed before the failure.
+        let _ = request.peer().call("none", "").await;
+        Err("the commit failed".into())
+    };
+    server.serve_stream("commit", commit).unwrap();
+    let stream = world.wait(peer.open("commit")).unwrap();
+    assert_eq!(failure(world.wait(stream.close())), (Kind::Remote, Outcome::Failed));
+}

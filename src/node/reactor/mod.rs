@@ -3,6 +3,7 @@
 mod calls;
 mod jobs;
 mod lines;
+mod readers;
 mod stop;
 mod streams;
 mod subscriptions;
@@ -38,6 +39,7 @@ enum Timer {
     Resubscribe(Ticket),
     /// The peer has not answered a flush.
     Flush(StreamId),
+    Readers,
     Stop,
 }
 
@@ -67,6 +69,9 @@ struct Core {
     topics: Topics,
     stopping: bool,
     stopped: bool,
+    watching_readers: bool,
+    /// How many the program had taken from the inbox at the last look.
+    messages_taken: u64,
     abandoned: Abandoned,
 }
 
@@ -90,6 +95,8 @@ impl Reactor {
             topics: Topics::default(),
             stopping: false,
             stopped: false,
+            watching_readers: false,
+            messages_taken: 0,
             abandoned: Abandoned::default(),
         };
         Self { worker, core }
@@ -160,6 +167,7 @@ impl Core {
                 Timer::Job(route, job) => self.time_out(route, job),
                 Timer::Resubscribe(ticket) => self.resubscribe(worker, ticket),
                 Timer::Flush(stream) => self.give_up_flush(worker, stream),
+                Timer::Readers => self.vouch_for_readers(worker),
                 Timer::Stop => self.stopped = true,
             }
         }
@@ -198,7 +206,7 @@ impl Core {
                 self.on_stream_opened(worker, stream, method, metadata, timeout);
             }
             Event::StreamMessage { stream, payload } => self.on_item(worker, stream, payload),
-            Event::StreamFinished { stream } => self.on_stream_finished(stream),
+            Event::StreamFinished { stream } => self.on_stream_finished(worker, stream),
             Event::StreamWritable { stream } => self.on_stream_writable(worker, stream),
             Event::StreamClosed { stream, error } => self.on_stream_closed(stream, error),
             Event::Subscribed { subscription, epoch, position } => {

@@ -119,13 +119,14 @@ impl Core {
         });
         if full {
             worker.pause_stream(id, true);
+            self.watch_readers();
         }
     }
 
-    pub(super) fn on_stream_finished(&mut self, id: StreamId) {
-        if let Some(stream) = self.streams.get(&id) {
-            stream.pipe.state.update(|state| state.peer_finished = true);
-        }
+    pub(super) fn on_stream_finished(&mut self, worker: &mut Worker, id: StreamId) {
+        let Some(pipe) = self.streams.get(&id).map(|it| Arc::clone(&it.pipe)) else { return };
+        pipe.state.lock().peer_finished = true;
+        self.attend(worker, &pipe);
     }
 
     pub(super) fn on_stream_closed(&mut self, id: StreamId, error: Option<&Error>) {
@@ -153,7 +154,10 @@ impl Core {
             (inbox.cost < ceiling).then(|| inbox.push((self.index, connection), route, payload))
         });
         match pause {
-            Some(true) => worker.pause_messages(connection, true),
+            Some(true) => {
+                worker.pause_messages(connection, true);
+                self.watch_readers();
+            }
             Some(false) => {}
             None => worker.drop_with_messages(connection),
         }
@@ -188,6 +192,7 @@ fn pump(worker: &mut Worker, id: StreamId, state: &mut PipeState, window: usize)
         // It may have ended already.
         Some(Farewell::Reject(reason)) => drop(worker.reject_stream(id, reason)),
         Some(Farewell::Release) => worker.release(id),
+        None if state.concluded && state.finished && state.peer_finished => worker.release(id),
         Some(Farewell::Cancel) | None => {}
     }
 }

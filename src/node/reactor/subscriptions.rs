@@ -44,6 +44,7 @@ impl Core {
         });
         if pause {
             worker.pause_subscription(id, true);
+            self.watch_readers();
         }
     }
 

@@ -54,6 +54,8 @@ pub(crate) struct Ledger {
     pub methods: BTreeMap<Name, Purpose>,
     /// The program itself refuses the methods that it lacks.
     pub takes_any_method: bool,
+    /// A stream that both sides have finished stays until it is released or rejected.
+    pub holds_streams: bool,
     /// The channels that peers have open, and how many they may.
     pub(super) accepted: usize,
     pub(super) max_accepted: usize,
@@ -73,6 +75,7 @@ impl Ledger {
             notices: VecDeque::new(),
             methods: BTreeMap::new(),
             takes_any_method: false,
+            holds_streams: false,
             accepted: 0,
             max_accepted,
             reply_bytes: 0,

@@ -134,12 +134,12 @@ impl Mux {
     }
 
     /// Only a stream has halves to finish.
-    pub fn finish(&mut self, key: Key) {
+    pub fn finish(&mut self, key: Key, ledger: &Ledger) {
         let is_stream = self.table.find(key).is_some_and(|it| it.purpose == Purpose::Stream);
         let (true, Ok(pipe)) = (is_stream, self.writable(key)) else { return };
         pipe.outlet.finished = true;
         pipe.outlet.push(Outgoing::Signal(Signal::Finish));
-        if pipe.inlet.finished && !key.id().is_ours() {
+        if pipe.inlet.finished && !key.id().is_ours() && !ledger.holds_streams {
             pipe.outlet.push(Outgoing::Signal(Signal::End(Status::Done)));
         }
         self.make_ready(key.id());
@@ -147,10 +147,10 @@ impl Mux {
 
     /// Finishes a stream and wants nothing more from it. What was written is still delivered.
     pub fn release(&mut self, key: Key, ledger: &mut Ledger) {
-        self.finish(key);
+        self.finish(key, ledger);
         let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) else { return };
         let pipe = channel.pipe();
-        if !pipe.inlet.finished && !key.id().is_ours() {
+        if (!pipe.inlet.finished || ledger.holds_streams) && !key.id().is_ours() {
             pipe.outlet.push(Outgoing::Signal(Signal::End(Status::Done)));
         }
         self.deafen(key.id(), ledger);

@@ -119,7 +119,7 @@ impl Mux {
                 if std::mem::replace(&mut pipe.inlet.finished, true) {
                     return Err(MISPLACED);
                 }
-                if pipe.outlet.finished && !ours {
+                if pipe.outlet.finished && !ours && !ledger.holds_streams {
                     pipe.outlet.push(Outgoing::Signal(Signal::End(Status::Done)));
                 }
                 ledger.tell(key, Notice::Finished);

@@ -161,7 +161,7 @@ fn act(side: &mut Side, pick: usize, action: Action) {
                 }
                 (Action::Send(len), _) => _ = mux.write(key, len, || zeros(len)),
                 (Action::Cancel, _) => mux.cancel(key, ledger),
-                (Action::Finish, _) => mux.finish(key),
+                (Action::Finish, _) => mux.finish(key, ledger),
                 (Action::Release, Purpose::Stream) => mux.release(key, ledger),
                 (Action::Sync, Purpose::Messages) => mux.sync(key, 1),
                 (Action::Pause(paused), _) => mux.pause(key, paused),
