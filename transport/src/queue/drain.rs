@@ -236,6 +236,11 @@ impl Queue {
     }
 
     fn finish(&mut self, key: Key, drain: Drain) {
+        if self.failure.is_some() {
+            // A broken queue is not polled, and a software device carries out a reset only when it
+            // is called. Until then a peer could still copy from what is released here.
+            let _ = self.cq.poll(&mut []);
+        }
         self.free_markers += u32::from(drain.marker == Marker::Posted);
         self.retire(key, usize::MAX, Status::FLUSHED);
         self.senders.remove(key);

@@ -130,6 +130,23 @@ fn a_send_does_not_arrive_after_a_write_that_was_flushed() {
 }
 
 #[test]
+fn a_broken_queue_takes_a_write_back_before_it_releases_the_source() {
+    let mut rig = Rig::new(None);
+    let way = rig.way(QpKind::Rc);
+    let [a, b] = &mut rig.hosts;
+    let exposure = b.queue.supplier().expose_for_writing(b.sink(LEN)).unwrap();
+    let block = a.queue.supplier().blocks().shareable(LEN).unwrap();
+    let tag = a.write(&way, block.read(0..LEN).unwrap().into_bytes(), exposure.remote()).unwrap();
+    b.polled = false;
+    a.queue.break_down(DeviceError::new(libc::EIO, "go on", "the test says so"));
+    assert_eq!(rig.outcome(tag).0, Status::FLUSHED);
+    block.write(0..LEN).unwrap().fill(0xff);
+    rig.hosts[1].polled = true;
+    (0..100).for_each(|_| rig.step());
+    assert!(*exposure.revoke() == [0; LEN]);
+}
+
+#[test]
 fn a_read_whose_data_is_cut_off_keeps_its_sink_until_it_ends_one_way_or_the_other() {
     let (short, long) = (Duration::from_secs(2), Duration::from_secs(10));
     for (length, expected) in [(short, Status::SUCCESS), (long, Status::RETRY_EXCEEDED)] {
