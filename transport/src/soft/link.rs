@@ -188,6 +188,13 @@ pub(crate) trait Incoming {
     fn route(&self) -> &Route;
     fn len(&self) -> usize;
 
+    /// Whether it can be from that port. Only a link that makes its peers prove who they are can
+    /// say no.
+    #[inline]
+    fn may_be_from(&self, _port: Gid) -> bool {
+        true
+    }
+
     /// Copies the payload out. False if the sender withdrew it, and the copy is garbage.
     ///
     /// # Safety

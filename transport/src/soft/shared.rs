@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::adapter::Habits;
 use super::grants::Grants;
-use super::link::{Route, Slot, Verdict};
+use super::link::{Incoming, Route, Slot, Verdict, destination};
 use super::multicast::{Group, Ticket};
 use crate::device::{AsyncEvent, EventContext, EventKind, Gid, Psn, QpAttributes, QpNumber};
 use crate::device::{QpState, QpType, RnrTimer};
@@ -92,6 +92,8 @@ impl fmt::Debug for DeviceState {
 pub(super) struct QpStatus {
     pub context: EventContext,
     word: AtomicU64,
+    /// The halves of the GID that it is connected to, which `word` publishes.
+    peer_gid: [AtomicU64; 2],
     /// Changes to RESET that the QP's engine has yet to carry out.
     resets_in_the_mail: AtomicU32,
 }
@@ -112,7 +114,8 @@ fn peer_bits(peer: QpNumber, psn: Psn) -> u64 {
 
 impl QpStatus {
     pub fn new(context: EventContext) -> Self {
-        Self { context, word: AtomicU64::new(0), resets_in_the_mail: AtomicU32::new(0) }
+        let (word, peer_gid, resets_in_the_mail) = Default::default();
+        Self { context, word, peer_gid, resets_in_the_mail }
     }
 
     pub fn state(&self) -> QpState {
@@ -121,6 +124,12 @@ impl QpStatus {
 
     /// Returns the state that it was in.
     pub fn apply(&self, attributes: &QpAttributes) -> QpState {
+        if let Some(path) = &attributes.path {
+            let halves: [u64; 2] = zerocopy::transmute!(destination(path).0);
+            for (place, half) in self.peer_gid.iter().zip(halves) {
+                place.store(half, Ordering::Relaxed);
+            }
+        }
         let change = |mut word: u64| {
             word = word & !STATE_MASK | attributes.state as u64;
             if let Some(allowed) = attributes.remote_access {
@@ -177,11 +186,17 @@ impl QpStatus {
             && (is(QpState::Rts) || is(QpState::Rtr))
     }
 
-    /// The verdict if it does not, and otherwise what to say if there is no buffer.
-    pub fn admit(&self, route: &Route) -> Result<RnrTimer, Verdict> {
+    fn peer_gid(&self) -> Gid {
+        let halves = self.peer_gid.each_ref().map(|half| half.load(Ordering::Relaxed));
+        Gid(zerocopy::transmute!(halves))
+    }
+
+    /// The verdict if it does not, and otherwise what to say if there is no buffer. A route can be
+    /// guessed, so the packet must also be from the QP's own peer.
+    pub fn admit(&self, packet: &impl Incoming) -> Result<RnrTimer, Verdict> {
         // Read first, so that a QP which becomes ready just now is asked again, not given up on.
         let early = matches!(self.state(), QpState::Reset | QpState::Init);
-        match self.admits(route) {
+        match self.admits(packet.route()) && packet.may_be_from(self.peer_gid()) {
             true => Ok(RnrTimer((self.word.load(Ordering::Relaxed) >> RNR_SHIFT) as u8)),
             false if early => Err(Verdict::NotReady),
             false => Err(Verdict::Unreachable),

@@ -1,9 +1,12 @@
 //! READ and WRITE through the queue: their data, their order and their room.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use bytes::Bytes;
 use verbline_transport::device::*;
 use verbline_transport::queue::*;
 use verbline_transport::soft::sim::Profile;
+use verbline_transport::soft::tcp;
 
 use crate::host::{Host, SHORTEST, Way};
 use crate::rig::Rig;
@@ -136,6 +139,37 @@ fn an_owner_that_is_asked_for_more_than_it_keeps_track_of_has_the_rest_wait() {
     rig.until("the READs", |[a, _]| a.transferred.len() == 400);
     for (status, sink) in rig.hosts[0].transferred.values() {
         assert!(*status == Status::SUCCESS && **sink.as_ref().unwrap() == *source);
+    }
+    rig.finish();
+}
+
+#[test]
+fn on_tcp_a_peer_that_knows_the_numbers_of_anothers_connection_cannot_enter_it() {
+    const LEN: usize = 100;
+    let hosts = [(); 2].map(|()| Host::new(tcp::open(Default::default()).unwrap(), None).unwrap());
+    let mut rig = Rig { hosts, network: None, xrc_receivers: Vec::new() };
+    let near = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), 1);
+    let contacts = rig.hosts.each_ref().map(|host| host.device.meet(near, near).unwrap().unwrap());
+    for (host, guest) in [(0, 1), (1, 0)] {
+        contacts[guest].accept(&contacts[host].invite(Opening::Connected).unwrap()).unwrap();
+    }
+    let (itself, another) = (contacts[0].local_port(), rig.hosts[0].port);
+    rig.hosts[1].port = contacts[1].local_port();
+    for kind in [QpKind::Rc, QpKind::Xrc] {
+        for (connected_to, enters) in [(itself, true), (another, false)] {
+            rig.hosts[0].port = connected_to;
+            let (for_send, for_write) = (rig.way(kind), rig.way(kind));
+            let [a, b] = &mut rig.hosts;
+            let exposure = b.queue.supplier().expose_for_writing(b.sink(LEN)).unwrap();
+            let sent = a.send(for_send.0, &for_send.1, SHORTEST).unwrap();
+            let written = a.write(&for_write, vec![1; LEN].into(), exposure.remote()).unwrap();
+            assert_eq!(rig.outcome(written).0 == Status::SUCCESS, enters);
+            rig.until("the send's fate", |[a, b]| {
+                a.failed.contains_key(&for_send.0) || b.arrivals.iter().any(|each| each.tag == sent)
+            });
+            assert_eq!(rig.hosts[0].failed.contains_key(&for_send.0), !enters);
+            assert!(*exposure.revoke() == [u8::from(enters); LEN]);
+        }
     }
     rig.finish();
 }

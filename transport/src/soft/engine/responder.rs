@@ -161,7 +161,7 @@ impl<'a> Receiver<'a> {
         let slot = self.queues.local(route.destination.get()).ok_or(Verdict::Unreachable)?;
         let qp = self.queues.qps.get(slot).filter(|qp| qp.qp_type == QpType::Rc);
         let qp = qp.ok_or_else(|| self.queues.missing(Verdict::Unreachable))?;
-        let timer = qp.status.admit(route).map_err(|verdict| self.queues.missing(verdict))?;
+        let timer = qp.status.admit(packet).map_err(|verdict| self.queues.missing(verdict))?;
         let source = qp.srq.map_or(Source::Qp(slot), Source::Srq);
         let outcome = self.deliver(source, timer, packet, None);
         if outcome == Err(Verdict::Invalid) {
@@ -172,7 +172,7 @@ impl<'a> Receiver<'a> {
 
     fn accept_xrc(&mut self, packet: &impl Incoming) -> Result<(), Verdict> {
         let route = packet.route();
-        let timer = self.queues.xrc_recv_qp(route.destination)?.admit(route)?;
+        let timer = self.queues.xrc_recv_qp(route.destination)?.admit(packet)?;
         let is_xrc = |&slot: &Slot| self.queues.srqs.get(slot).is_some_and(|srq| srq.xrc);
         let outcome = match self.queues.local(route.srq.get()).filter(is_xrc) {
             Some(slot) => self.deliver(Source::Srq(slot), timer, packet, None),

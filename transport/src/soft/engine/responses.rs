@@ -85,7 +85,7 @@ impl Queues {
     }
 
     fn accept_write(&mut self, packet: &impl Incoming, remote: Remote) -> Result<(), Verdict> {
-        self.admit_transfer(packet.route())?;
+        self.admit_transfer(packet)?;
         let len = u32::try_from(packet.len()).map_err(|_| Verdict::Invalid)?;
         let Some(permit) = self.permit(remote, len, Direction::Write)? else { return Ok(()) };
         // SAFETY: the span is as long as the packet, and its owner gave peers leave to write it.
@@ -101,7 +101,7 @@ impl Queues {
         ticket: Ticket,
     ) -> Result<(), Verdict> {
         let request = *packet.route();
-        let (qp, timer) = self.admit_transfer(&request)?;
+        let (qp, timer) = self.admit_transfer(packet)?;
         let permit = self.permit(remote, len, Direction::Read)?;
         let peer = Peer { gid: packet.source(), endpoint: Endpoint::of(request.source.get()) };
         if !self.responses.has_room(&peer) {
@@ -117,7 +117,11 @@ impl Queues {
             .transpose()
     }
 
-    fn admit_transfer(&mut self, route: &Route) -> Result<(Arc<QpStatus>, RnrTimer), Verdict> {
+    fn admit_transfer(
+        &mut self,
+        packet: &impl Incoming,
+    ) -> Result<(Arc<QpStatus>, RnrTimer), Verdict> {
+        let route = packet.route();
         let qp = match route.service {
             Service::Rc => {
                 let qp = self.local(route.destination.get()).and_then(|slot| self.qps.get(slot));
@@ -127,7 +131,7 @@ impl Queues {
             Service::Xrc => Arc::clone(self.xrc_recv_qp(route.destination)?),
             Service::Ud => return Err(Verdict::Unreachable),
         };
-        let timer = qp.admit(route).map_err(|verdict| self.missing(verdict))?;
+        let timer = qp.admit(packet).map_err(|verdict| self.missing(verdict))?;
         let srq = self.local(route.srq.get()).and_then(|slot| self.srqs.get(slot));
         if route.service == Service::Xrc && !srq.is_some_and(|srq| srq.xrc) {
             return Err(self.missing(Verdict::Invalid));

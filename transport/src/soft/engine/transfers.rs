@@ -190,6 +190,7 @@ impl Queues {
         let Some(slot) = self.local(route.destination.get()) else { return Verdict::Delivered };
         let qp = self.qps.get_mut(slot);
         let qp = qp.filter(|qp| qp.peer_qp == route.source && qp.sq_psn.get() == route.key);
+        let qp = qp.filter(|qp| packet.may_be_from(qp.peer_gid));
         let send = qp.and_then(|qp| qp.send_mut(ticket.sequence));
         let Some(Wqe { progress, payload: Payload::Transfer(read), .. }) = send else {
             return Verdict::Delivered;

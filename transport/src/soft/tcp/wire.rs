@@ -218,6 +218,10 @@ impl Incoming for Arrival<'_> {
         self.payload.len()
     }
 
+    fn may_be_from(&self, port: Gid) -> bool {
+        self.source == port
+    }
+
     unsafe fn copy_to(&self, to: *mut u8) -> bool {
         // SAFETY: the caller vouches for the destination, which is never the link's own buffer.
         unsafe { self.payload.as_ptr().copy_to_nonoverlapping(to, self.payload.len()) };
