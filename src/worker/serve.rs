@@ -89,11 +89,19 @@ fn write_out(
     link.starved = false;
     link.retransmit(outlet);
     let mut pump = |link: &mut Link, outlet: &mut Outlet<'_>| {
+        let packets_sent = link.packets_sent;
         if let Some(((now, ledger, reads), mux)) = channels.take().zip(connection.mux.as_mut()) {
+            if let Some(regions) = connection.regions.as_mut().filter(|it| it.goes_first) {
+                regions.pump(connection.token, link, outlet);
+            }
             mux.pump(&mut Frames { link, outlet, reads }, now, ledger);
         }
         if let Some(regions) = &mut connection.regions {
             regions.pump(connection.token, link, outlet);
+            if link.packets_sent != packets_sent {
+                let crowded = connection.mux.as_ref().is_some_and(|mux| mux.has_output());
+                regions.goes_first = crowded && !regions.goes_first;
+            }
         }
     };
     // Turns change only when there is room, or every other pass could be the fruitless one.

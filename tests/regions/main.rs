@@ -86,7 +86,10 @@ simulated!(sim_rc = Rc;
     refusals::an_entry_that_cannot_be_pinned_fails_alone_and_names_the_remedy
     transfers::a_grant_too_large_to_pin_is_served_from_frames
 );
-simulated!(sim_ud = Ud; ending::an_owner_that_never_answers_stalls_the_connection);
+simulated!(sim_ud = Ud;
+    ending::an_owner_that_never_answers_stalls_the_connection
+    transfers::short_batches_pass_a_long_message_in_chunks
+);
 simulated!(sim_xrc = Xrc; transfers::a_grant_too_large_to_pin_is_served_from_frames);
 on_device!(
     #[ignore = "needs an RDMA device"]

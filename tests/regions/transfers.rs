@@ -79,6 +79,19 @@ pub fn a_message_and_a_short_batch_pass_a_long_batch(fabric: Fabric) {
     world.result(long).unwrap();
 }
 
+pub fn short_batches_pass_a_long_message_in_chunks(fabric: Fabric) {
+    let mut world = World::new(fabric);
+    let [source, remote] = [&mut world.holder, &mut world.owner].map(|it| it.region(&[1; 8]));
+    let grant = world.owner.grant(&remote, Access::Write);
+    let connection = world.holder.connection();
+    world.holder.worker().send(connection, &vec![0; 64 * PIECE]).unwrap();
+    world.until("the message is under way", |world| world.owner.stats().transfer_bytes > 0);
+    for _ in 0..4 {
+        world.run(Batch::new().write(&source, .., &grant.descriptor(), 0)).unwrap();
+    }
+    assert_eq!(world.owner.messages, 0);
+}
+
 pub fn a_grant_too_large_to_pin_is_served_from_frames(fabric: Fabric) {
     assert_ne!(fabric.qp, QpKind::Ud);
     const LIMIT: usize = 8 << 20;

@@ -65,6 +65,8 @@ pub(super) struct Regions {
     holder: Holder,
     /// The worker will report the batches that have ended.
     announced: bool,
+    /// Channels took all the room last time.
+    pub goes_first: bool,
 }
 
 impl Regions {
