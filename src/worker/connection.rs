@@ -183,8 +183,9 @@ impl Connection {
     }
 
     pub fn has_channel_output(&self) -> bool {
+        let gagged = self.link.as_ref().is_some_and(|link| link.credits.paused);
         self.mux.as_ref().is_some_and(|mux| mux.has_output())
-            || self.regions.as_ref().is_some_and(|regions| regions.awaits_peer())
+            || self.regions.as_ref().is_some_and(|regions| regions.awaits_peer(gagged))
     }
 
     pub fn refuse_new_channels(&mut self) {

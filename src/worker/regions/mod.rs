@@ -76,9 +76,9 @@ impl Regions {
         self.owner.has_output() || self.holds_close()
     }
 
-    /// Whether a peer that does nothing is stalling it.
-    pub fn awaits_peer(&self) -> bool {
-        self.owner.has_output() || self.holder.is_busy()
+    /// Whether a peer that does nothing is stalling it. One that is `gagged` cannot answer.
+    pub fn awaits_peer(&self, gagged: bool) -> bool {
+        self.owner.has_output() || (self.holder.is_busy() && !gagged)
     }
 
     pub fn holds_close(&self) -> bool {
