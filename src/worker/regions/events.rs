@@ -17,6 +17,9 @@ impl Worker {
         body: &[u8],
         handler: &mut impl Handler,
     ) -> Result<(), Violation> {
+        if !self.connections.get(token).is_some_and(|connection| connection.known) {
+            return Ok(());
+        }
         let (head, payload) = Head::decode(body).ok_or("a malformed frame for regions")?;
         if head == Head::Notice {
             self.batches.notice_refused = false;
