@@ -30,6 +30,8 @@ pub struct Abandoned {
     pub requests: usize,
     /// Streams that had not ended.
     pub streams: usize,
+    /// This node's [batches](crate::Batch) that had not ended.
+    pub batches: usize,
     /// One-way messages that peers are not known to have. Those that were lost earlier count too,
     /// if no send or flush has said so and their [`Peer`](crate::Peer) is still held.
     pub messages: u64,
@@ -53,6 +55,7 @@ impl fmt::Display for Abandoned {
             (self.calls as u64, "call"),
             (self.requests as u64, "request"),
             (self.streams as u64, "stream"),
+            (self.batches as u64, "batch transfer"),
             (self.messages, "message"),
             (self.connections as u64, "connection"),
             (self.threads as u64, "stuck thread"),

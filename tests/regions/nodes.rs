@@ -107,7 +107,7 @@ pub fn a_shutdown_ends_grants_batches_and_the_wait_for_notices(fabric: Fabric) {
     let write = |batch: Batch, _| batch.write(&source, .., &grant.descriptor(), 0);
     let endless = polled(to_owner.transfer((0..100_000).fold(Batch::new(), write)), 1);
     to_owner.connect().wait().unwrap();
-    holder.shutdown(std::time::Duration::ZERO).wait();
+    assert_eq!(holder.shutdown(std::time::Duration::ZERO).wait().batches, 1);
 
     let error = futures_lite::future::block_on(endless).unwrap_err();
     assert_eq!((error.error().kind(), error.entries().len()), (ErrorKind::Closed, 100_000));

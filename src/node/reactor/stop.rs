@@ -7,6 +7,7 @@ use super::lines::State;
 use super::{Core, Timer};
 use crate::node::command::Work;
 use crate::node::pipe::Pipe;
+use crate::node::regions::RegionWork;
 use crate::{Error, Outcome, Worker};
 
 impl Core {
@@ -74,13 +75,17 @@ impl Drop for Core {
                     Work::Call { .. } => left.calls += 1,
                     Work::Stream { .. } => left.streams += 1,
                     Work::Messages(pipe) => left.messages += pipe.state.lock().write_off(),
-                    Work::Connect(_) | Work::Subscribe(_) | Work::Region(_) => {}
+                    Work::Region(work) => {
+                        left.batches += usize::from(matches!(**work, RegionWork::Transfer { .. }));
+                    }
+                    Work::Connect(_) | Work::Subscribe(_) => {}
                 }
                 waiting.job.work.fail(unsent.clone());
             }
         }
         left.calls += self.calls.len();
         self.calls.values().for_each(|slot| slot.complete(Err(unknown.clone())));
+        left.batches += self.batches.len();
         left.requests += self.requests.len();
         self.requests.values().for_each(|cancelled| cancelled.update(|it| *it = true));
         for stream in self.streams.values() {
@@ -97,6 +102,7 @@ impl Drop for Core {
         total.calls += left.calls;
         total.requests += left.requests;
         total.streams += left.streams;
+        total.batches += left.batches;
         total.messages += left.messages;
         total.connections += left.connections;
     }
