@@ -108,6 +108,8 @@ pub(crate) enum Request {
     Release(Lease),
     /// Destroying a QP can take milliseconds, so workers hand their last reference over.
     Dispose(Box<dyn Send>),
+    /// For what must outlive its worker until then.
+    DisposeAt(std::time::Instant, Box<dyn Send>),
 }
 
 /// Keeps something as it is until the last copy is dropped.

@@ -106,6 +106,8 @@ pub(crate) struct Control {
     workers: Vec<WorkerLink>,
     /// Queues of dropped workers that XRC senders may still write to.
     orphans: Vec<Queue>,
+    /// What dropped workers have left, and until when it is kept.
+    bequests: Vec<(Instant, Box<dyn Send>)>,
     ports: Ports,
 }
 
@@ -138,6 +140,7 @@ impl Control {
             retired_xrc_receivers: Vec::new(),
             workers: Vec::new(),
             orphans: Vec::new(),
+            bequests: Vec::new(),
             ports,
         }
     }
@@ -219,6 +222,10 @@ impl Control {
                 Request::Resolve(lookup) => self.lookups.push_back(lookup),
                 Request::Release(lease) => self.release(lease),
                 Request::Dispose(garbage) => drop(garbage),
+                Request::DisposeAt(end, bequest) => {
+                    self.bequests.push((end, bequest));
+                    self.check_within(end.saturating_duration_since(self.now));
+                }
             }
         }
     }
@@ -270,6 +277,10 @@ impl Control {
             .extend(self.listeners.iter().filter(|(_, each)| each.starved).map(|(&id, _)| id));
         for queue in &mut self.orphans {
             discard_arrivals(queue);
+        }
+        self.bequests.retain(|(end, _)| *end > self.now);
+        if let Some(end) = self.bequests.iter().map(|(end, _)| *end).min() {
+            self.check_within(end - self.now);
         }
         let reachable = || self.sessions.values().any(|session| !session.xrc_receivers.is_empty());
         if !self.orphans.is_empty() && reachable() {

@@ -12,7 +12,6 @@ use verbline_transport::queue::{Budget, Queue};
 use super::Worker;
 use super::port::Port as WorkerPort;
 pub(crate) use super::publish::MAX_TOPICS;
-use super::transfers::Lingering;
 use crate::control::mail::{Inbox, Owner};
 use crate::control::ports::{Port, Ports};
 use crate::control::thread::ControlThread;
@@ -31,8 +30,6 @@ pub(super) struct Node {
     pub id: NodeId,
     /// To tell the process that made it from a forked child.
     pub process: u32,
-    /// The exposures of dropped workers, until another takes them on.
-    pub orphans: Mutex<Lingering>,
 }
 
 /// A node whose devices are open, but whose control plane has not started.
@@ -92,14 +89,7 @@ impl Parts {
         let Self { commons, ports, queues } = self;
         let (control, thread) = start(&commons, ports)?;
         let id = control.lock().node();
-        let node = Arc::new(Node {
-            thread,
-            control,
-            commons,
-            id,
-            process: std::process::id(),
-            orphans: Mutex::default(),
-        });
+        let node = Arc::new(Node { thread, control, commons, id, process: std::process::id() });
         let worker = |(index, ports)| Worker::new(Arc::clone(&node), WorkerIndex(index), ports);
         (0..).zip(queues).map(worker).collect()
     }

@@ -77,10 +77,6 @@ impl Lingering {
         }
     }
 
-    pub fn append(&mut self, other: &mut Self) {
-        self.0.append(&mut other.0);
-    }
-
     /// Revokes what has lingered long enough, and returns when the next will have.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         while self.0.pop_front_if(|(end, _)| *end <= now).is_some() {}
@@ -106,9 +102,6 @@ impl Worker {
 
     /// Frees what transfers no longer need, and returns whether to come back.
     pub(super) fn trim_transfers(&mut self) -> bool {
-        if let Some(mut orphans) = self.node.orphans.try_lock() {
-            self.lingering.append(&mut orphans);
-        }
         let spares = self.ledger.landings.trim();
         if !spares.is_empty() {
             // Unmapping a long block would stall the reactor.
@@ -117,10 +110,13 @@ impl Worker {
         self.ledger.landings.needs_trimming()
     }
 
-    /// Leaves what peers may be READing to the node's other workers.
+    /// Leaves what peers may be READing to the control plane.
     pub(super) fn bequeath_exposures(&mut self, now: Instant) {
         self.connections.iter_mut().for_each(|connection| self.lingering.adopt(connection, now));
-        self.node.orphans.lock().append(&mut self.lingering);
+        if let Some(&(end, _)) = self.lingering.0.back() {
+            let exposures = Box::new(std::mem::take(&mut self.lingering));
+            self.request(Request::DisposeAt(end, exposures));
+        }
     }
 
     pub(super) fn transfer_bytes(&self) -> usize {
