@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::lines::{Line, State, connection_gone};
 use super::{Core, Timer};
 use crate::node::command::{Job, Ticket, Work};
+use crate::node::regions::RegionWork;
 use crate::{CallOptions, ConnectionId, Error, ErrorKind, SendError, Worker};
 
 pub(super) struct Waiting {
@@ -47,7 +48,10 @@ impl Core {
         mut job: Job,
         timeout: Option<Duration>,
     ) -> Option<Job> {
-        if let Work::Region(work) = job.work {
+        if let Work::Region(mut work) = job.work {
+            if let RegionWork::Transfer { batch, .. } = &mut *work {
+                batch.timeout = timeout;
+            }
             self.start_region_work(worker, connection, *work);
             return None;
         }
