@@ -87,12 +87,16 @@ impl PacketHeader {
     /// The header and what follows it. Unknown flags are ignored.
     #[inline]
     pub fn decode(packet: &[u8]) -> Option<(Self, &[u8])> {
-        let (header, rest) = packet.split_first_chunk()?;
-        let bits = u64::from_le_bytes(*header);
+        packet.split_first_chunk().map(|(header, rest)| (Self::of(*header), rest))
+    }
+
+    #[inline(always)]
+    pub fn of(header: [u8; PACKET_HEADER_LEN]) -> Self {
+        let bits = u64::from_le_bytes(header);
         let flag = |bit: u32| bits >> (56 + bit) & 1 != 0;
         let credits = (bits >> Token::BITS) as u8;
         let flow = Flow { credits, control: flag(0), control_seen: flag(1), hungry: flag(2) };
-        Some((Self { token: bits.into(), flow }, rest))
+        Self { token: bits.into(), flow }
     }
 }
 

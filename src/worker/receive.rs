@@ -15,7 +15,7 @@ use crate::proto::credit::Overdrawn;
 use crate::proto::mux::Violation;
 use crate::proto::reliable::Arrival;
 use crate::wire::channel::MAX_FRAGMENTED_LEN;
-use crate::wire::packet::{Flow, Frame, PacketHeader, Token};
+use crate::wire::packet::{Flow, Frame, PACKET_HEADER_LEN, PacketHeader, Token};
 use crate::wire::sequence::{Report, SequenceHeader};
 use crate::{Error, ErrorKind, QpKind};
 
@@ -27,18 +27,19 @@ impl Worker {
         received: Received,
         handler: &mut impl Handler,
     ) {
-        let Some((connection, flow, rest)) = authenticate(&mut self.connections, port, &received)
+        let Some((connection, head, rest)) = authenticate(&mut self.connections, port, &received)
         else {
+            std::hint::cold_path();
             return self.on_unconnected(port, received, handler);
         };
-        let token = connection.token;
+        let (token, flow) = (connection.token, || PacketHeader::of(*head).flow);
         let ordered = match received.kind() == QpKind::Ud.of_queue() {
             true => take_in_order(connection, rest).map(|(header, frames)| (Some(header), frames)),
             false => Some((None, rest)),
         };
         let outcome = match ordered {
             Some((header, frames)) => {
-                let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames);
+                let admitted = count_packet(connection, &mut self.outlets.ports, flow(), frames);
                 catch_unwind(AssertUnwindSafe(|| {
                     self.deliver(admitted?, frames, handler)?;
                     if let Some(header) = header {
@@ -48,7 +49,7 @@ impl Worker {
                 }))
             }
             None => catch_unwind(AssertUnwindSafe(|| {
-                self.on_datagram(token, flow, received.payload(), handler)
+                self.on_datagram(token, flow(), received.payload(), handler)
             })),
         };
         self.outlets.ports[port.0].queue.release(received);
@@ -253,14 +254,15 @@ impl Worker {
     }
 }
 
-/// The packet's connection, flow and the rest, if it came the way that connection's must.
+/// The packet's connection, header and the rest, if it came the way that connection's must.
 #[inline(always)]
 fn authenticate<'c, 'p>(
     connections: &'c mut Connections,
     port: PortIndex,
     received: &'p Received,
-) -> Option<(&'c mut Connection, Flow, &'p [u8])> {
-    let (header, rest) = PacketHeader::decode(received.payload())?;
+) -> Option<(&'c mut Connection, &'p [u8; PACKET_HEADER_LEN], &'p [u8])> {
+    let (head, rest) = received.payload().split_first_chunk()?;
+    let header = PacketHeader::of(*head);
     let connection = connections.get_mut(header.token).filter(|connection| !connection.deaf)?;
     let link = connection.link.as_ref()?;
     let genuine = link.port == port
@@ -269,7 +271,7 @@ fn authenticate<'c, 'p>(
             Origin::Through(qp) => received.qp() == *qp,
             Origin::From(address, qp) => received.datagram()?.is_from(address, *qp),
         };
-    genuine.then_some((connection, header.flow, rest))
+    genuine.then_some((connection, head, rest))
 }
 
 /// A datagram's header and frames, if it is the next and needs no more than delivering.

@@ -179,10 +179,12 @@ impl Queue {
             Some((receiver.pool.lend(BufferIndex(index), Holder::Device)?, receiver.kind))
         });
         let Some((loan, kind)) = lent else {
+            std::hint::cold_path();
             self.counters.stale_completions += 1;
             return None;
         };
         if completion.status != Status::SUCCESS {
+            std::hint::cold_path();
             // The QP that had taken the buffer reports its own failure, through an async event.
             self.counters.failed_receives += 1;
             self.recycle(owner, loan);
