@@ -95,6 +95,10 @@ impl Error {
         Self::new(ErrorKind::TimedOut, format_args!("timed out after {timeout:?}"))
     }
 
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the program cancelled it")
+    }
+
     pub(crate) fn shut_down() -> Self {
         Self::new(ErrorKind::Closed, "the node has been shut down")
     }

@@ -14,7 +14,7 @@ use super::operation::{block_on, poll_once};
 use super::pipe::{Farewell, Pipe};
 use super::{Operation, Peer};
 use crate::wire::name::Name;
-use crate::{CallOptions, Error, ErrorKind, SendError};
+use crate::{CallOptions, Error, SendError};
 
 /// An ordered two-way stream of messages. Clones name the same stream, so one task can send while
 /// another receives. A reader that falls behind slows this stream's writer and nothing else.
@@ -67,7 +67,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// Also [`Full`](ErrorKind::Full), if there is no room now.
+    /// Also [`Full`](crate::ErrorKind::Full), if there is no room now.
     pub fn try_send(&self, message: impl Into<Bytes>) -> Result<(), Error> {
         let (pipe, mut message) = (self.pipe(), message.into());
         pipe.offer(&mut pipe.state.lock(), &mut message)
@@ -117,8 +117,7 @@ impl Stream {
     /// Ends it at once, for every clone. Messages that are on their way may be lost.
     pub fn cancel(&self) {
         self.pipe().say(Farewell::Cancel);
-        self.pipe().end(Err(Error::new(ErrorKind::Cancelled, "the program cancelled it")
-            .with_outcome(crate::Outcome::Unknown)));
+        self.pipe().end(Err(Error::cancelled().with_outcome(crate::Outcome::Unknown)));
     }
 }
 

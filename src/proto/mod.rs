@@ -10,3 +10,13 @@ pub(crate) mod mux;
 pub(crate) mod reassembly;
 pub(crate) mod reliable;
 pub(crate) mod topic;
+
+use std::time::Instant;
+
+#[inline]
+fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        _ => a.or(b),
+    }
+}

@@ -24,18 +24,9 @@ fn cases(usual: u32) -> Config {
     Config { cases: if asked { config.cases } else { usual }, ..config }
 }
 
-macro_rules! tests {
-    ($attributes:tt $($module:ident::$test:ident)*) => {
-        $(tests!(@one $attributes $module $test);)*
-    };
-    (@one [$(#[$attribute:meta])*] $module:ident $test:ident) => {
-        #[test]
-        $(#[$attribute])*
-        fn $test() {
-            crate::$module::$test(FABRIC);
-        }
-    };
-}
+#[macro_use]
+#[path = "../common/on_fabric.rs"]
+mod on_fabric;
 
 /// What runs everywhere. The emulated lab leaves `thorough` out.
 macro_rules! common {

@@ -7,18 +7,9 @@ mod revocation;
 mod transfers;
 mod world;
 
-macro_rules! tests {
-    ($attributes:tt $($module:ident::$test:ident)*) => {
-        $(tests!(@one $attributes $module $test);)*
-    };
-    (@one [$(#[$attribute:meta])*] $module:ident $test:ident) => {
-        #[test]
-        $(#[$attribute])*
-        fn $test() {
-            crate::$module::$test(FABRIC);
-        }
-    };
-}
+#[macro_use]
+#[path = "../common/on_fabric.rs"]
+mod on_fabric;
 
 /// The emulated lab leaves `thorough` out.
 macro_rules! suite {

@@ -13,7 +13,7 @@ use crate::node::request::{PANICKED, Share};
 use crate::node::serve::Service;
 use crate::node::{Request, Responder};
 use crate::wire::channel::Status;
-use crate::{CallId, ConnectionId, Error, ErrorKind, Metadata, Worker};
+use crate::{CallId, ConnectionId, Error, Metadata, Worker};
 
 impl Core {
     pub(super) fn track_call(&mut self, call: CallId, slot: &Arc<CallSlot>) {
@@ -26,7 +26,7 @@ impl Core {
         if let Some(call) = id {
             worker.cancel(call);
         } else if let Some(job) = self.withdraw(slot.route.id, slot.ticket) {
-            job.work.fail(Error::new(ErrorKind::Cancelled, "the program cancelled it"));
+            job.work.fail(Error::cancelled());
         }
     }
 

@@ -117,7 +117,7 @@ impl Mux {
     /// Ends a channel at the program's wish.
     pub fn cancel(&mut self, key: Key, ledger: &mut Ledger) {
         let Some(channel) = self.table.find(key).filter(|channel| channel.known) else { return };
-        let error = Error::new(ErrorKind::Cancelled, "the program cancelled it");
+        let error = Error::cancelled();
         let error = (channel.purpose != Purpose::Subscription).then_some(error);
         self.abort(key.id(), Status::Cancelled, error, ledger);
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::channel::Pipe;
 use super::{Ledger, Mux};
+use crate::proto::earlier;
 use crate::wire::channel::Status;
 use crate::{Error, ErrorKind, Lag};
 
@@ -146,9 +147,4 @@ fn awaits_peer(Pipe { outlet, inlet, .. }: &Pipe, window: usize) -> bool {
     (blocked && (needs_credit || outlet.sending.is_some()))
         || (outlet.awaits_end && outlet.is_empty())
         || (inlet.claim.is_some() && inlet.receiving.as_ref().is_some_and(|it| it.bytes.is_some()))
-}
-
-#[inline]
-fn earlier(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
-    a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b)
 }

@@ -22,6 +22,7 @@ use zerocopy::IntoBytes;
 
 use self::receiver::Receiver;
 use self::sender::{Sender, Transmission};
+use super::earlier;
 use crate::wire::sequence::{PureAck, Report, SequenceHeader};
 
 /// The most packets that either side keeps for one direction: one per bit of a selective ACK.
@@ -203,12 +204,12 @@ impl<T> Reliable<T> {
 
     /// When to call [`on_timeout`](Self::on_timeout). It may be in the past.
     pub(crate) fn take_deadline(&mut self) -> Option<Instant> {
-        timer::earlier(self.sender.take_deadline(), self.receiver.take_deadline())
+        earlier(self.sender.take_deadline(), self.receiver.take_deadline())
     }
 
     #[cfg(test)]
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        timer::earlier(self.sender.deadline(), self.receiver.deadline())
+        earlier(self.sender.deadline(), self.receiver.deadline())
     }
 
     /// Makes work due, and moves the deadline past `now`. An early call does nothing.

@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use super::congestion::Congestion;
 use super::rtt::Rtt;
-use super::timer::{Timer, earlier};
+use super::timer::Timer;
 use super::{WINDOW, offset, slide};
+use crate::proto::earlier;
 use crate::wire::sequence::{Report, SERIAL_MASK};
 
 /// A packet overtaken by this many transmissions is lost, not late.
