@@ -9,7 +9,7 @@ use crate::device::{Address, DeviceError, Gid, LinkLayer, Result};
 
 /// A filled slot of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub index: u8,
     pub gid: Gid,
     /// Whether packets from it lack an IP header, and so cannot cross a router.
@@ -18,7 +18,7 @@ pub(super) struct Entry {
 
 /// The entry at `wanted`, or else the best. `near` is a local address that reaches the peer.
 /// The error is a cause with its remedy.
-pub(super) fn choose(
+pub(crate) fn choose(
     table: &[Entry],
     link_layer: LinkLayer,
     near: Option<IpAddr>,

@@ -13,7 +13,7 @@ mod device;
 mod discovery;
 mod domain;
 mod factory;
-mod gid;
+pub(crate) mod gid;
 mod inline;
 mod library;
 mod memory;
