@@ -13,6 +13,7 @@ pub(crate) mod mail;
 pub(crate) mod network;
 pub(crate) mod ports;
 mod queues;
+mod readdress;
 mod session;
 mod sessions;
 mod setup;

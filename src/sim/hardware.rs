@@ -121,8 +121,15 @@ pub enum Fault {
     Srq,
     /// A CQ fails and falls silent.
     Cq,
-    /// The whole device fails and falls silent.
+    /// The whole device fails and falls silent. It cannot be opened again until it is
+    /// [repaired](super::Simulation::repair).
     Device,
+    /// The port goes down until it is [repaired](super::Simulation::repair). Heartbeats still pass.
+    PortDown,
+    /// The port's GID moves to another index, and what was made with the old one falls silent.
+    GidMoved,
+    /// An InfiniBand port gets a new LID.
+    LidChanged,
     /// The async event with this `ibv_event_type` is raised.
     Event(u32),
     /// This many calls that make, change or post something succeed, and then one fails.

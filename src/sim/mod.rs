@@ -91,8 +91,11 @@ impl Simulation {
     ) -> Result<(Host, Vec<Worker>), Error> {
         let (host, adapter) =
             (Host(self.machines.len()), self.network.open(hardware::profile(quirks)));
-        let open_device = |transport, _: &_| match transport {
-            Transport::Rdma => Ok(adapter.device()),
+        let hardware = adapter.clone();
+        let open_device = move |transport, _: &_| match transport {
+            Transport::Rdma => {
+                hardware.open().map_err(|why| Error::new(ErrorKind::Unavailable, why))
+            }
             _ => Err(Error::new(ErrorKind::Unavailable, "a simulated host has only rdma")),
         };
         let parts = Parts::open(builder.settings, workers, self.network.clone(), open_device)?;
@@ -194,12 +197,23 @@ impl Simulation {
             Fault::Srq => EventKind::SrqError,
             Fault::Cq => EventKind::CqError,
             Fault::Device => EventKind::DeviceFatal,
+            Fault::PortDown => return adapter.take_down(),
+            Fault::LidChanged => return adapter.change_lid(),
+            Fault::GidMoved => {
+                adapter.move_gid();
+                return true;
+            }
             Fault::Event(code) => EventKind::from_code(code),
             Fault::CallAfter(successes) => {
                 adapter.fail_call_after(successes);
                 return true;
             }
         })
+    }
+
+    /// Brings a host's port up, and lets its device be opened again if it was lost.
+    pub fn repair(&mut self, host: Host) {
+        self.adapter(host).repair();
     }
 
     /// What a host's adapter holds and has counted, also after its node has ended.

@@ -8,14 +8,19 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::links::SimLinks;
-use super::port::Port;
+use super::port::{Port, Sender};
 use super::wire::{Frame, Station};
+use crate::device::{AddressHandle, Gid, Result, SendRequest, Span, SrqHandle, Status};
 use crate::device::{Completion, CompletionQueue, DeviceError, PostError, QpHandle, RecvRequest};
-use crate::device::{Result, SendRequest, Span, SrqHandle, Status, TransferRequest};
+use crate::device::{Target, TransferRequest};
 use crate::soft::Engine;
 use crate::soft::link::Slot;
+use crate::soft::objects::SoftAh;
 
 const ACTION: &str = "post a send";
+
+/// Stands in for an address handle whose source GID has moved.
+static NOWHERE: SoftAh = SoftAh(Gid([0; 16]));
 
 pub(super) struct Core {
     pub engine: Engine<SimLinks>,
@@ -66,6 +71,11 @@ impl Core {
     unsafe fn post_one(&mut self, qp: QpHandle, mut request: SendRequest) -> Result<()> {
         let slot = Slot(qp.0 as u16);
         let Some(depth) = self.prepare_post(slot)? else { return Ok(()) };
+        if let Target::Datagram { ah, .. } = &mut request.target
+            && self.engine.links().port.has_lost_source(Sender::Handle(ah.0))
+        {
+            *ah = NOWHERE.handle();
+        }
         let mut copy = None;
         if std::mem::take(&mut request.inline) {
             let Span { start, len, .. } = request.span;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::SimCq;
 use super::arrival::Arrival;
-use super::lane::{Lane, LaneKey};
-use super::port::Port;
+use super::lane::{Lane, LaneKey, Numbered};
+use super::port::{Port, Sender};
 use super::wire::{Body, Frame, Packet, Station};
 use crate::device::{AckTimeout, AnyCq, Cq, Mtu, Retries};
 use crate::soft::Engine;
@@ -50,8 +50,11 @@ impl SimLinks {
     }
 
     fn transmit(&self, peer: &Peer, body: Body) -> Duration {
+        let lost = matches!(&body, Body::Reliable(Numbered { packet, .. })
+            if self.port.has_lost_source(Sender::Qp(packet.route.source)));
         let mut wire = self.port.world.wire.lock();
-        let to = wire.find(peer.gid).map(|port| Station { port, endpoint: peer.endpoint });
+        let to = wire.find(peer.gid).filter(|_| !lost);
+        let to = to.map(|port| Station { port, endpoint: peer.endpoint });
         wire.send(Frame { from: self.station, body }, to)
     }
 
@@ -75,7 +78,7 @@ impl SimLinks {
             self.transmit(peer, Body::Reliable(numbered));
         } else {
             // No port's own GID spells a LID, so one that does stands for a path without a GID.
-            let (source, has_grh) = (self.port.address, lid_of_gid(peer.gid).0 == 0);
+            let (source, has_grh) = (self.port.address(), lid_of_gid(peer.gid).0 == 0);
             let left = self.transmit(peer, Body::Datagram { packet, source, has_grh });
             self.leaving.extend(tag.map(|tag| (left, tag)));
         }
@@ -140,7 +143,7 @@ impl Links for SimLinks {
     /// Like an adapter, takes what has arrived whether or not the CQ has room.
     fn receive(&mut self, _limit: usize, responder: &mut impl Responder) {
         let Some(Frame { from, body }) = self.arrived.take() else { return };
-        let source = self.port.world.wire.lock().gid_of(from.port);
+        let source = self.port.world.wire.lock().address_of(from.port).gid;
         let mut accept = |packet: &Packet, datagram| {
             let garbage = self.port.garbage();
             let arrival = Arrival { packet, source, datagram, garbage };
@@ -160,6 +163,8 @@ impl Links for SimLinks {
             Body::Datagram { packet, source, has_grh } => {
                 accept(&packet, Some((source, has_grh)));
             }
+            Body::Reliable(Numbered { packet, .. })
+                if self.port.has_lost_source(Sender::Qp(packet.route.destination)) => {}
             Body::Reliable(numbered) => {
                 if let Some(ack) = numbered.arrive(|packet| accept(packet, None)) {
                     let frame = Frame { from: self.station, body: Body::Ack(ack) };

@@ -6,6 +6,7 @@
 
 mod arrival;
 mod cq;
+mod device;
 mod lane;
 mod links;
 mod network;

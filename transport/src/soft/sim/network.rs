@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::cq::{Core, SharedCore};
+use super::device::SimDevice;
 use super::port::{Element, Port, SimFabric};
 use super::wire::{Station, Wire};
 use super::{Counters, Model, Profile, SEED_VARIABLE, Traffic};
-use crate::device::{Device, EventContext, EventKind, Gid, QpAttributes, QpState, QpType};
+use crate::device::{Device, DeviceError, EventContext, EventKind, Gid, LinkLayer};
+use crate::device::{QpAttributes, QpState, QpType, Result};
 use crate::soft::adapter::Claim;
 use crate::soft::device::SoftDevice;
 use crate::soft::multicast::{Member, Subscriber};
@@ -30,6 +32,12 @@ impl World {
         self.members.lock().insert((group, member), subscriber);
         self.announce_members(group);
         Box::new(Place { world: Arc::clone(self), group, member })
+    }
+
+    fn forget_groups_of(&self, port: Gid) {
+        let of_port = |(_, member): &(Gid, Member), _: &mut _| member.port == port;
+        let forgotten: Vec<_> = self.members.lock().extract_if(.., of_port).collect();
+        forgotten.iter().for_each(|((group, _), _)| self.announce_members(*group));
     }
 
     fn announce_members(&self, group: Gid) {
@@ -87,7 +95,9 @@ impl Network {
     /// Plugs in a new device.
     pub fn open(&self, profile: Profile) -> Adapter {
         let port = Arc::new(Port::new(Arc::clone(&self.world), profile));
-        Adapter { device: Arc::new(SoftDevice::new(SimFabric(Arc::clone(&port)))), port }
+        let device = Arc::new(SoftDevice::new(SimFabric(Arc::clone(&port))));
+        let opened = Arc::new(Mutex::new(Arc::new(SimDevice::new(&device, &port))));
+        Adapter { device, opened, port }
     }
 
     /// Changes how it behaves from now on.
@@ -150,13 +160,66 @@ impl Drop for Network {
 #[derive(Clone, Debug)]
 pub struct Adapter {
     device: Arc<SoftDevice<SimFabric>>,
+    opened: Arc<Mutex<Arc<SimDevice>>>,
     port: Arc<Port>,
 }
 
 impl Adapter {
-    /// The device itself.
+    /// The device itself, as it was last opened.
     pub fn device(&self) -> Arc<dyn Device> {
-        Arc::clone(&self.device) as _
+        Arc::clone(&self.opened.lock()) as _
+    }
+
+    /// Opens the device. A lost one must have been [repaired](Self::repair), and all that was made
+    /// on it before stays dead.
+    pub fn open(&self) -> Result<Arc<dyn Device>> {
+        if self.port.books.lock().absent {
+            let action = format!("open {}", self.device.info().name);
+            return Err(DeviceError::new(libc::ENODEV, action, "there is no such device"));
+        }
+        if self.port.dead.swap(false, Ordering::Relaxed) {
+            self.port.books.lock().life += 1;
+            while self.device.context.state.next_event().is_some() {}
+            *self.opened.lock() = Arc::new(SimDevice::new(&self.device, &self.port));
+        }
+        Ok(self.device())
+    }
+
+    /// Takes the port down, unless it is. Its QPs keep their state, and its groups forget it.
+    pub fn take_down(&self) -> bool {
+        let changed = self.port.world.wire.lock().set_down(self.port.id, true);
+        if changed {
+            self.port.world.forget_groups_of(self.port.address().gid);
+            self.inject_on(EventKind::PortError, None);
+        }
+        changed
+    }
+
+    /// Brings the port up, and lets a lost device be opened again.
+    pub fn repair(&self) {
+        self.port.books.lock().absent = false;
+        if self.port.world.wire.lock().set_down(self.port.id, false) {
+            self.inject_on(EventKind::PortActive, None);
+        }
+    }
+
+    /// Moves the port's GID to another index. What was made with the old one falls silent.
+    pub fn move_gid(&self) {
+        let mut books = self.port.books.lock();
+        books.gid_index = books.gid_index.wrapping_add(1);
+        books.sources.values_mut().for_each(|moved| *moved = true);
+        drop(books);
+        self.inject_on(EventKind::GidChange, None);
+    }
+
+    /// Gives the port a new LID. Returns false unless it is on InfiniBand.
+    pub fn change_lid(&self) -> bool {
+        let has_lid = self.port.address().link_layer == LinkLayer::InfiniBand;
+        if has_lid {
+            self.port.world.wire.lock().change_lid(self.port.id);
+            self.inject_on(EventKind::LidChange, None);
+        }
+        has_lid
     }
 
     /// What it holds now, and what has gone wrong so far.
@@ -210,13 +273,23 @@ impl Adapter {
     }
 
     /// Raises an event, after doing the damage that it reports. A failed CQ or device falls
-    /// silent and flushes nothing.
+    /// silent and flushes nothing, and a new subnet manager knows nothing of its groups.
     pub fn inject_on(&self, kind: EventKind, context: Option<EventContext>) {
         use EventKind::{LastWqeReached, QpAccessError, QpFatal, QpRequestError};
         let state = &self.device.context.state;
         state.raise(kind, context);
         match (kind, context) {
-            (EventKind::DeviceFatal, _) => self.port.dead.store(true, Ordering::Relaxed),
+            (EventKind::DeviceFatal, _) => {
+                self.port.dead.store(true, Ordering::Relaxed);
+                self.port.books.lock().absent = true;
+                self.for_each_core(|core| core.halted = true);
+                for status in state.xrc_recv_qps.lock().values() {
+                    status.apply(&QpAttributes::to(QpState::Error));
+                }
+            }
+            (EventKind::SubnetManagerChange | EventKind::ClientReregister, _) => {
+                self.port.world.forget_groups_of(state.gid);
+            }
             (EventKind::CqError, Some(cq)) => {
                 self.for_each_core(|core| core.halted |= core.engine.context() == cq);
             }

@@ -13,7 +13,7 @@ use super::links::SimLinks;
 use super::network::World;
 use super::wire::{PortId, Station};
 use crate::device::{Address, DeviceError, DeviceInfo, EventContext, Gid, LinkLayer, QpType};
-use crate::device::{Receives, Result};
+use crate::device::{Path, QpNumber, Receives, Result};
 use crate::mapping::Mapping;
 use crate::soft::adapter::{Claim, Habits, Resource};
 use crate::soft::link::{Endpoint, Fabric};
@@ -54,8 +54,23 @@ pub(super) enum Element {
     Srq,
 }
 
+/// Something that names the GID which it sends from by its index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Sender {
+    Qp(QpNumber),
+    Handle(usize),
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Books {
+    /// How often the device has been opened after it was lost.
+    pub life: u64,
+    /// It is lost, and cannot be opened yet.
+    pub absent: bool,
+    /// Where the port's GID stands in its table.
+    pub gid_index: u8,
+    /// Whether the GID that each was made with has moved since.
+    pub sources: BTreeMap<Sender, bool>,
     pub counters: Counters,
     /// The value of `counters.calls` at which one fails.
     pub failing_call: Option<u64>,
@@ -67,7 +82,6 @@ pub(super) struct Books {
 pub(super) struct Port {
     pub world: Arc<World>,
     pub id: PortId,
-    pub address: Address,
     pub profile: Profile,
     pub books: Mutex<Books>,
     pub dead: AtomicBool,
@@ -77,8 +91,29 @@ pub(super) struct Port {
 impl Port {
     pub fn new(world: Arc<World>, profile: Profile) -> Self {
         let id = world.wire.lock().plug_in(|lid| profile.addressing.address(lid), profile.mtu);
-        let (address, name) = (profile.addressing.address(id.lid()), format!("sim{}", id.0));
-        Self { world, id, address, profile, books: Mutex::default(), dead: false.into(), name }
+        let name = format!("sim{}", id.0);
+        Self { world, id, profile, books: Mutex::default(), dead: false.into(), name }
+    }
+
+    pub fn address(&self) -> Address {
+        self.world.wire.lock().address_of(self.id)
+    }
+
+    /// Fails if the path names an empty slot of the GID table.
+    pub fn bind_source(&self, sender: Sender, path: &Path, action: &str) -> Result<()> {
+        let mut books = self.books.lock();
+        if path.gid.is_some() {
+            if path.source_gid_index != books.gid_index {
+                let cause = format!("GID index {} is empty", path.source_gid_index);
+                return Err(DeviceError::new(libc::ENODATA, action, cause));
+            }
+            books.sources.insert(sender, false);
+        }
+        Ok(())
+    }
+
+    pub fn has_lost_source(&self, sender: Sender) -> bool {
+        self.books.lock().sources.get(&sender) == Some(&true)
     }
 
     pub fn is_dead(&self) -> bool {
@@ -165,13 +200,13 @@ impl Fabric for SimFabric {
     }
 
     fn address(&self) -> Address {
-        self.0.address
+        self.0.address()
     }
 
     fn check_reach(&self, remote: &Address) -> Result<()> {
         let form = |address: &Address| (address.link_layer, address.gid.to_ip().is_ipv4());
-        if form(remote) != form(&self.0.address) {
-            let action = format!("reach {} from {}", remote.gid, self.0.address.gid);
+        if form(remote) != form(&self.address()) {
+            let action = format!("reach {} from {}", remote.gid, self.address().gid);
             return Err(DeviceError::new(
                 libc::EHOSTUNREACH,
                 action,
@@ -202,7 +237,7 @@ impl Fabric for SimFabric {
     fn serve(&self) {}
 
     fn join(self: Arc<Self>, group: Gid, member: Member, subscriber: Subscriber) -> Result<Claim> {
-        let Address { link_layer, gid, .. } = self.0.address;
+        let Address { link_layer, gid, .. } = self.address();
         if link_layer == LinkLayer::Ethernet && gid.to_ip().is_ipv4() != group.to_ip().is_ipv4() {
             let cause = format!("GID {gid} is of the other IP family; use a group to match");
             return Err(DeviceError::invalid(format!("join {}", group.to_ip()), cause));

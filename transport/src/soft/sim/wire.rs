@@ -17,6 +17,7 @@ use crate::soft::operation::Operation;
 
 /// What RoCE v2 over IPv4 adds to each packet, with Ethernet's preamble and gap.
 const OVERHEAD_BYTES: usize = 82;
+const UNICAST_LIDS: usize = 0xbfff;
 
 /// How the network behaves. The default is 25 Gb/s with a 10 µs round trip, losing nothing but
 /// what overflows a 1 MiB switch buffer.
@@ -140,6 +141,7 @@ enum Step {
 struct Cable {
     address: Address,
     mtu: Mtu,
+    down: bool,
     sending_until: Duration,
     receiving_until: Duration,
     last_at_switch: Duration,
@@ -159,34 +161,73 @@ pub(super) struct Wire {
     alarms: BTreeMap<Station, Turn>,
     cables: Vec<Cable>,
     partitions: BTreeSet<(PortId, PortId)>,
+    /// LIDs that ports were given later, counting down from the last.
+    moved_lids: BTreeMap<Lid, PortId>,
 }
 
 impl Wire {
     pub fn new(seed: u64) -> Self {
         let (now, model, traffic, agenda, turns, alarms, cables, partitions) = Default::default();
         let rng = Rng::with_seed(seed);
-        Self { now, rng, model, traffic, agenda, turns, alarms, cables, partitions }
+        Self {
+            now,
+            rng,
+            model,
+            traffic,
+            agenda,
+            turns,
+            alarms,
+            cables,
+            partitions,
+            moved_lids: BTreeMap::new(),
+        }
     }
 
     pub fn plug_in(&mut self, address: impl FnOnce(Lid) -> Address, mtu: Mtu) -> PortId {
-        const UNICAST_LIDS: usize = 0xbfff;
-        assert!(self.cables.len() < UNICAST_LIDS, "the simulated switch has no port left");
+        assert!(
+            self.cables.len() + self.moved_lids.len() < UNICAST_LIDS,
+            "the simulated switch has no port left"
+        );
         let port = PortId(self.cables.len() as u16);
         let (address, [sending_until, receiving_until, last_at_switch]) =
             (address(port.lid()), [self.now; 3]);
-        self.cables.push(Cable { address, mtu, sending_until, receiving_until, last_at_switch });
+        self.cables.push(Cable {
+            address,
+            mtu,
+            down: false,
+            sending_until,
+            receiving_until,
+            last_at_switch,
+        });
         port
     }
 
     /// The port with this GID, or on InfiniBand with the LID that it stands for.
     pub fn find(&self, gid: Gid) -> Option<PortId> {
-        let port = PortId((u128::from_be_bytes(gid.0) as u16).checked_sub(1)?);
+        let lid = Lid(u128::from_be_bytes(gid.0) as u16);
+        let port = self.moved_lids.get(&lid).copied().or(lid.0.checked_sub(1).map(PortId))?;
         let address = self.cables.get(usize::from(port.0))?.address;
         (gid == address.gid || gid == gid_of_lid(address.lid)).then_some(port)
     }
 
-    pub fn gid_of(&self, port: PortId) -> Gid {
-        self.cables[usize::from(port.0)].address.gid
+    pub fn address_of(&self, port: PortId) -> Address {
+        self.cables[usize::from(port.0)].address
+    }
+
+    pub fn change_lid(&mut self, port: PortId) {
+        let lid = UNICAST_LIDS - self.moved_lids.len();
+        assert!(lid > self.cables.len(), "the simulated subnet has no LID left");
+        self.moved_lids.insert(Lid(lid as u16), port);
+        self.cables[usize::from(port.0)].address.lid = Lid(lid as u16);
+    }
+
+    pub fn is_down(&self, port: PortId) -> bool {
+        self.cables[usize::from(port.0)].down
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_down(&mut self, port: PortId, down: bool) -> bool {
+        std::mem::replace(&mut self.cables[usize::from(port.0)].down, down) != down
     }
 
     pub fn set_partition(&mut self, a: PortId, b: PortId, parted: bool) {
@@ -248,7 +289,8 @@ impl Wire {
     }
 
     fn forward(&mut self, frame: Frame, to: Station) {
-        if self.partitions.contains(&(frame.from.port, to.port)) {
+        let (from, parted) = (frame.from.port, &self.partitions);
+        if parted.contains(&(from, to.port)) || self.is_down(from) || self.is_down(to.port) {
             return;
         }
         if !matches!(frame.body, Body::Datagram { .. }) {
