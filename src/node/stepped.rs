@@ -9,7 +9,7 @@ use super::builder::Threads;
 use super::operation::ThreadRole;
 use super::reactor::Reactor;
 use super::shared::Shared;
-use crate::{Error, Worker};
+use crate::{Error, Stats, Worker};
 
 /// Dropping it ends the node at once.
 pub(crate) struct Stepped {
@@ -32,6 +32,10 @@ impl Stepped {
         ThreadRole::Reactor.play(|| self.reactors.retain_mut(Reactor::step));
         self.busy = self.shared.tasks.run_some();
         !self.reactors.is_empty()
+    }
+
+    pub fn stats(&self) -> impl Iterator<Item = Stats> {
+        self.reactors.iter().map(|reactor| reactor.worker.stats())
     }
 
     pub fn next_step(&mut self, now: Instant) -> Option<Instant> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{Host, Quirk, Simulation};
 use crate::settings::Settings;
-use crate::{Builder, Error, Node, NodeBuilder};
+use crate::{Builder, Error, Node, NodeBuilder, Stats};
 
 struct Woken(AtomicBool);
 
@@ -59,6 +59,12 @@ impl Simulation {
             let latest = if woken.0.load(Ordering::Relaxed) { now } else { end };
             self.advance_by_latest([], Some(latest));
         }
+    }
+
+    /// The [`Stats`] of each reactor of a host's [`Node`]. There are none once it has ended.
+    pub fn stats(&self, host: Host) -> Vec<Stats> {
+        let nodes = self.nodes.iter().filter(|(each, _)| *each == host);
+        nodes.flat_map(|(_, node)| node.stats()).collect()
     }
 
     /// Ends a host's [`Node`] at once, with no shutdown.
