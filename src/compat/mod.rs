@@ -1,3 +1,4 @@
 //! Adapters to other crates, each behind a feature.
 
+mod nesting;
 pub(crate) mod serde;

@@ -20,10 +20,10 @@ fn encode<T: Serialize + ?Sized>(what: &str, value: &T) -> Result<Bytes, Error> 
 
 /// Bytes left over are refused too, as the likeliest sign that the two sides' types differ.
 fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, Error> {
-    let why = match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => return Ok(value),
-        Ok((_, rest)) => format!("{} bytes are left over", rest.len()),
-        Err(error) => error.to_string(),
+    let why = match super::nesting::take_from_bytes(bytes) {
+        Ok((value, 0)) => return Ok(value),
+        Ok((_, left)) => format!("{left} bytes are left over"),
+        Err(why) => why,
     };
     let name = std::any::type_name::<T>();
     let message = format!("cannot decode the {what} as {name}: {why}; use one type on both sides");
@@ -36,8 +36,8 @@ impl Node {
     /// needs a new method, or a new variant at the end of an enum. It needs the feature `serde`.
     ///
     /// A request that does not decode fails its call. For errors that callers can match on, return
-    /// a `Result` as the value. Postcard does not limit nesting, so with a recursive type a peer
-    /// can overflow the stack.
+    /// a `Result` as the value. A value of a recursive type fails to decode once that takes 256 KiB
+    /// of stack, typically after hundreds or thousands of levels.
     ///
     /// # Errors
     ///
