@@ -62,11 +62,14 @@ impl Worker {
             }
             FrameKind::Publication => {
                 let (alias, sequence, payload) = named()?;
-                let Some((key, _)) = mux.on_item(id, payload.len(), true)? else { return Ok(()) };
-                let (subscription, name) = (SubscriptionId(key), mux.lend_name(alias)?);
+                let Some(subscription) = mux.subscription(id).map(SubscriptionId) else {
+                    return mux.discard_publication(id, payload.len());
+                };
+                let name = mux.lend_name(alias)?;
                 handler(self, Event::Publication { subscription, topic: &name, sequence, payload });
                 if let Some(mux) = self.mux(token) {
                     mux.give_back(alias, name);
+                    mux.on_item(id, payload.len(), true)?;
                 }
             }
             FrameKind::Alias => mux.define_alias(Alias(number), rest)?,

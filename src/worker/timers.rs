@@ -147,6 +147,9 @@ fn check(
     // A close that waits behind such a call is not the peer's to take yet.
     let close_deferred = connection.closing == Closing::Queued
         && connection.mux.as_ref().is_some_and(|mux| mux.has_timed_call());
+    // Nor can the peer's close pass its own long parcel, which may be waiting for this side.
+    let peer_held_up = connection.closing == Closing::Written
+        && connection.mux.as_ref().is_some_and(|mux| mux.receives_long());
     let Connection { link: Some(link), watch, .. } = connection else { return Ok(false) };
     let sent = std::mem::replace(&mut watch.packets_sent, link.packets_sent) != link.packets_sent;
     let heard = std::mem::replace(&mut watch.packets_received, link.packets_received)
@@ -182,7 +185,9 @@ fn check(
         add(watch.sending_stalled_for, sending && !proving && !sent && !confirmed);
     watch.waited_for_peer = add(
         watch.waited_for_peer,
-        proving || (mid_message && !grew && !completed) || (awaits_close && !heard),
+        proving
+            || (mid_message && !grew && !completed)
+            || (awaits_close && !heard && !peer_held_up),
     );
 
     // Half, so that this side moves on before the other gives up.

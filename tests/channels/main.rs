@@ -5,6 +5,7 @@ mod actions;
 mod calls;
 mod ending;
 mod failures;
+mod limits;
 mod model;
 mod multicast;
 mod pressure;
@@ -106,6 +107,8 @@ macro_rules! simulated {
             common!([]);
             tests!([]
                 accounting::delivered_and_missing_add_up_to_published_under_every_policy
+                limits::greedy_callers_leave_places_for_a_modest_one
+                limits::subscriptions_that_match_too_many_topics_are_refused_or_ended
                 model::each_call_ends_once_no_handler_runs_twice_and_all_is_given_back
                 multicast::members_and_other_subscribers_account_for_a_whole_burst
                 multicast::the_loss_of_the_very_last_message_is_reported_without_another
@@ -114,6 +117,7 @@ macro_rules! simulated {
                 stalls::long_messages_on_a_slow_link_are_no_stall
                 stalls::a_transfer_that_waits_for_a_budget_stalls_only_if_the_queue_does
                 stalls::a_paused_subscriber_that_may_lose_messages_is_never_a_stall
+                stalls::a_close_waits_for_a_long_message_that_waits_for_its_turn
                 stalls::a_close_waits_for_a_slow_call_only_if_that_has_a_timeout
                 $($more)*
             );

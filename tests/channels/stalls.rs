@@ -116,3 +116,26 @@ pub fn a_close_waits_for_a_slow_call_only_if_that_has_a_timeout(fabric: Fabric) 
         world.until_empty();
     }
 }
+
+pub fn a_close_waits_for_a_long_message_that_waits_for_its_turn(fabric: Fabric) {
+    const LEN: usize = 16 << 20;
+    let (mut world, near, far) =
+        World::pair_with(fabric, fabric.builder(), impatient(fabric).max_message_len(LEN));
+    let other = world.add(fabric.builder());
+    let (apart, beside) = world.connect(other, far.0);
+    let message = vec![1; LEN];
+    // These fill the budget.
+    let streams = [(); 4].map(|()| world.open(apart, beside));
+    for (ours, theirs) in streams {
+        world.worker(far.0).pause_stream(theirs.1, true);
+        world.write(ours, &message);
+        world.until_read(theirs, 1);
+    }
+    world.worker(near.0).send(near.1, &message).unwrap();
+    world.pass(STALL / 2);
+    world.worker(far.0).close(far.1);
+    world.pass(5 * STALL);
+    world.worker(far.0).pause_stream(streams[0].1.1, false);
+    assert!(world.until_closed(far).is_none());
+    assert!(world.record(far.0).messages == [message]);
+}

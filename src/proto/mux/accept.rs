@@ -11,6 +11,7 @@ use crate::{Metadata, SendError};
 
 /// A connection is not blamed for the worker's unsent replies while its own take less than this.
 const MODEST_REPLY_BYTES: usize = 4 << 20;
+const MODEST_CHANNELS: usize = 64;
 const SLOT_TAKEN: Violation = "a channel opened in a slot that is not free";
 
 impl Mux {
@@ -60,8 +61,15 @@ impl Mux {
     /// Why the peer may open no channel now.
     #[inline(always)]
     fn refusal(&self, ledger: &Ledger) -> Option<Status> {
-        let overloaded = ledger.accepted >= ledger.max_accepted || self.holds_too_much(ledger);
+        let crowded = ledger.accepted >= ledger.unreserved && !self.may_use_reserve(ledger);
+        let overloaded = crowded || self.holds_too_much(ledger);
         if self.closing { Some(Status::Closing) } else { overloaded.then_some(Status::Overloaded) }
+    }
+
+    /// The last of a worker's places are kept for connections that have few.
+    #[cold]
+    fn may_use_reserve(&self, ledger: &Ledger) -> bool {
+        ledger.accepted < ledger.max_accepted && self.table.len() < MODEST_CHANNELS
     }
 
     /// Whether the peer's requests, or the replies that it has not taken, leave room for no more.
@@ -93,6 +101,14 @@ impl Mux {
             Status::UnknownMethod => failure(status, method),
             _ => Outgoing::Signal(Signal::End(status)),
         });
+        self.deafen(key.id(), ledger);
+    }
+
+    /// Ends a subscription of the peer's that asks too much, after what has been queued for it.
+    pub fn shed(&mut self, key: Key, reason: &str, ledger: &mut Ledger) {
+        let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) else { return };
+        channel.known = false;
+        channel.pipe().outlet.push(failure(Status::Overloaded, reason));
         self.deafen(key.id(), ledger);
     }
 

@@ -27,12 +27,6 @@ impl Aliases {
         Some(*hint)
     }
 
-    #[inline(always)]
-    pub fn stands_for(&self, alias: Alias, name: &Name) -> bool {
-        let known = self.names.get(usize::from(alias.0));
-        known.is_some_and(|known| known.as_ptr() == name.as_ptr() || known == name)
-    }
-
     #[inline(never)]
     pub fn search(&self, name: &str) -> Option<Alias> {
         self.by_name.get(name).copied()

@@ -105,7 +105,8 @@ impl Mux {
         let parcel =
             parcel.filter(|parcel| parcel.offered == 0).ok_or("a chunk that was not expected")?;
         let missing = parcel.missing.checked_sub(chunk.len()).ok_or("a chunk that is too long")?;
-        if missing / LEAST_ADVANCE != parcel.missing / LEAST_ADVANCE || missing == 0 {
+        let advanced = missing / LEAST_ADVANCE != parcel.missing / LEAST_ADVANCE || missing == 0;
+        if advanced {
             pipe.advanced = true;
             *ledger.turnover(id) += u64::from(pipe.inlet.claim.is_some());
         }
@@ -118,6 +119,7 @@ impl Mux {
             None => {}
         }
         (parcel.missing, parcel.next_slice) = (missing, None);
+        self.parcels_advanced |= advanced;
         if missing == 0 {
             self.on_parcel(id, ledger);
         }

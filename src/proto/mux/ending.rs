@@ -31,6 +31,7 @@ impl Mux {
         self.forget_inlet(id, pipe.inlet.claim, ledger);
         self.long_message.take_if(|long_message| *long_message == id);
         self.table.withhold_spare();
+        self.obstacles += 1;
     }
 
     fn forget_outlet(&mut self, id: ChannelId, outlet: Outlet, ledger: &mut Ledger) {
@@ -173,6 +174,9 @@ fn explain(status: Status, text: &[u8]) -> Error {
         Status::UnknownMethod => {
             let remedy = "check its name, and whether it takes calls or streams";
             (Kind::UnknownMethod, Refused, format!("the peer has no method \"{text}\"; {remedy}"))
+        }
+        Status::Overloaded if !text.0.is_empty() => {
+            (Kind::Overloaded, Refused, format!("the peer is overloaded: {text}"))
         }
         Status::Overloaded => (
             Kind::Overloaded,

@@ -9,6 +9,15 @@ use crate::wire::channel::{Alias, ChannelId, Role, Signal, Status};
 use crate::wire::name::Name;
 use crate::{Error, ErrorKind, Lag};
 
+/// Remembers that a topic's messages could go straight into a subscriber's packets, which saves
+/// finding that out for each.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shortcut {
+    alias: Alias,
+    /// It holds until the mux has more [`obstacles`](Mux::obstacles) than this.
+    obstacles: u64,
+}
+
 impl Mux {
     /// Puts a subscription in force. `marks` are where its multicast topics stand.
     pub fn confirm(&mut self, key: Key, lag: Lag, marks: Vec<(Name, u64)>, confirmed: Signal) {
@@ -21,15 +30,23 @@ impl Mux {
         self.make_ready(key.id());
     }
 
-    /// Whether a publication may be written straight into a packet, under this alias.
+    /// The alias under which a publication may be written straight into a packet, if it may.
     #[inline(always)]
-    pub fn prepare_publication(&mut self, key: Key, topic: &Name, alias: Alias) -> bool {
-        self.aliases.stands_for(alias, topic) && self.prepare_item(key)
+    pub fn take(&mut self, shortcut: Shortcut, key: Key) -> Option<Alias> {
+        let holds = shortcut.obstacles == self.obstacles;
+        debug_assert!(!holds || self.prepare_item(key), "an obstacle went uncounted");
+        holds.then_some(shortcut.alias)
     }
 
-    /// Corrects `hint`, if the topic has an alias.
-    pub fn update_alias(&self, topic: &Name, hint: &mut Alias) {
-        self.aliases.find(topic, hint);
+    /// Makes a shortcut hold again, if the way is clear and the topic has an alias.
+    #[inline]
+    pub fn renew(&mut self, shortcut: &mut Shortcut, key: Key, topic: &Name) {
+        if shortcut.obstacles != self.obstacles
+            && self.prepare_item(key)
+            && self.aliases.find(topic, &mut shortcut.alias).is_some()
+        {
+            shortcut.obstacles = self.obstacles;
+        }
     }
 
     fn feed(&mut self, key: Key) -> Option<&mut Feed> {

@@ -63,6 +63,8 @@ pub(crate) struct Ledger {
     /// The channels that peers have open, and how many they may.
     pub(super) accepted: usize,
     pub(super) max_accepted: usize,
+    /// How many of those any connection can take. One alone can always have all that it may open.
+    pub(super) unreserved: usize,
     /// Replies that wait to leave, and how much of that is too much.
     pub(super) reply_bytes: usize,
     pub(super) budget: usize,
@@ -83,6 +85,7 @@ impl Ledger {
             holds_streams: false,
             accepted: 0,
             max_accepted,
+            unreserved: max_accepted - max_accepted.saturating_sub(ChannelId::MAX_OPEN) / 4,
             reply_bytes: 0,
             budget,
             budgets: [(); 2].map(|()| ReassemblyBudget::new(budget)),

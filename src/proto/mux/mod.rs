@@ -26,6 +26,7 @@ use std::time::Instant;
 
 use self::aliases::{Aliases, PeerAliases};
 pub(crate) use self::channel::Purpose;
+pub(crate) use self::feed::Shortcut;
 pub(crate) use self::landing::Landing;
 pub(crate) use self::ledger::{Ledger, Notice};
 pub(crate) use self::offer::Exposed;
@@ -69,10 +70,15 @@ pub(crate) struct Mux {
     table: Table,
     /// The channels that may have a frame to send.
     ready: VecDeque<ChannelId>,
+    /// Rises whenever a channel gets ready, uses up its window or ends. Aliases change only while
+    /// one is ready. It starts above what a new [`Shortcut`] has.
+    obstacles: u64,
     /// Parcels that need no leave cross one at a time, which bounds what a peer can make us hold.
     chunking: Option<ChannelId>,
     awaiting_turn: VecDeque<ChannelId>,
     assembling: Option<ChannelId>,
+    /// Some parcel has advanced since the last check. They take turns, so that counts for all.
+    parcels_advanced: bool,
     aliases: Aliases,
     last_method: Alias,
     peer_aliases: PeerAliases,
@@ -103,9 +109,11 @@ impl Mux {
             closing: false,
             table: Table::new(connection),
             ready: VecDeque::new(),
+            obstacles: 1,
             chunking: None,
             awaiting_turn: VecDeque::new(),
             assembling: None,
+            parcels_advanced: false,
             aliases: Aliases::default(),
             last_method: Alias::default(),
             peer_aliases: PeerAliases::default(),
@@ -151,6 +159,12 @@ impl Mux {
         self.has_output() || self.has_slices() || self.table.iter().any(busy)
     }
 
+    /// Whether a long parcel of the peer's is waiting or crossing. Its channel times it.
+    pub fn receives_long(&self) -> bool {
+        let mut pipes = self.table.iter().filter_map(|channel| channel.pipe.as_ref());
+        pipes.any(|pipe| pipe.inlet.claim.is_some() && pipe.inlet.receiving.is_some())
+    }
+
     /// Whether a call is in flight that will end by its own deadline.
     pub fn has_timed_call(&self) -> bool {
         self.table.iter().any(|each| each.purpose == Purpose::Call && each.deadline.is_some())
@@ -160,6 +174,7 @@ impl Mux {
     fn make_ready(&mut self, id: ChannelId) {
         if self.table.set_listed(id, true) {
             self.ready.push_back(id);
+            self.obstacles += 1;
         }
     }
 
@@ -171,6 +186,7 @@ impl Mux {
     fn make_slices_ready(&mut self) {
         if !std::mem::replace(&mut self.slices_listed, true) {
             self.ready.push_back(ChannelId::SLICES);
+            self.obstacles += 1;
         }
     }
 

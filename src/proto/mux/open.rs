@@ -99,6 +99,7 @@ impl Mux {
     pub fn commit_item(&mut self, id: ChannelId, len: usize) {
         if let Some(pipe) = self.table.get_mut(id).and_then(|channel| channel.pipe.as_mut()) {
             pipe.outlet.uncredited += cost(len, self.limits.peer_window);
+            self.obstacles += u64::from(pipe.outlet.uncredited >= self.limits.peer_window);
         }
     }
 

@@ -46,6 +46,21 @@ impl Mux {
         Ok(known.then_some(key))
     }
 
+    /// A subscription of ours that the program still wants. A publication on it can be delivered
+    /// at once, and [counted](Self::on_item) afterwards.
+    #[inline(always)]
+    pub fn subscription(&self, id: ChannelId) -> Option<Key> {
+        let wanted = |it: &Channel| it.purpose == Purpose::Subscription && it.sent && !it.deaf;
+        (id.is_ours() && self.table.get(id).is_some_and(wanted)).then(|| self.table.key(id))
+    }
+
+    /// For a publication that has no [subscription](Self::subscription).
+    #[inline(never)]
+    pub fn discard_publication(&mut self, id: ChannelId, len: usize) -> Result<(), Violation> {
+        self.on_item(id, len, true)?
+            .map_or(Ok(()), |_| Err("a publication before its confirmation"))
+    }
+
     /// Counts an item, or with `published` a publication or a gap, against its window. Returns its
     /// channel if the program wants it.
     #[inline(always)]

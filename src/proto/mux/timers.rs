@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::channel::Pipe;
+use super::channel::{Inlet, Pipe};
 use super::{Ledger, Mux};
 use crate::proto::earlier;
-use crate::wire::channel::Status;
+use crate::wire::channel::{EAGER_LEN, Status};
 use crate::{Error, ErrorKind, Lag};
 
 /// How long the slices in one direction have gone without progress.
@@ -94,12 +94,14 @@ impl Mux {
         limit: Duration,
         ledger: &mut Ledger,
     ) -> bool {
-        let mut any = false;
+        let (mut any, parcels_advanced) = (false, std::mem::take(&mut self.parcels_advanced));
         for id in self.table.ids() {
             let Some(pipe) = self.table.get_mut(id).and_then(|each| each.pipe.as_mut()) else {
                 continue;
             };
-            let waits = awaits_peer(pipe, self.limits.peer_window);
+            let unfinished = is_unfinished(&pipe.inlet);
+            pipe.advanced |= unfinished && parcels_advanced;
+            let waits = unfinished || awaits_peer(pipe, self.limits.peer_window);
             let stalled = waits & !std::mem::take(&mut pipe.advanced);
             pipe.stalled_for = if stalled { pipe.stalled_for + interval } else { Duration::ZERO };
             let queued = pipe.inlet.awaits_budget();
@@ -130,6 +132,14 @@ impl Mux {
             }
         }
         any
+    }
+}
+
+/// Whether the peer has begun a request or a short parcel, and needs no leave to go on.
+fn is_unfinished(inlet: &Inlet) -> bool {
+    match &inlet.receiving {
+        Some(parcel) => parcel.len <= EAGER_LEN && parcel.bytes.is_some(),
+        None => inlet.heading.is_some(),
     }
 }
 

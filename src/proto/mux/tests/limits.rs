@@ -1,6 +1,6 @@
 //! What a peer can and cannot make a mux hold.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::side::{Side, name, signal_frame};
 use crate::proto::mux::{Notice, REQUEST_WINDOWS};
@@ -45,4 +45,25 @@ fn one_way_messages_that_cross_a_close_are_still_taken() {
     let id = open(&mut side, 0, Opening::Messages);
     side.receive(&signal_frame(id, &Signal::Begin { role: Role::Item, len: 0 })).unwrap();
     assert!(matches!(side.heard[..], [Notice::Item(..)]));
+}
+
+#[test]
+fn an_opening_or_a_parcel_that_is_never_completed_stalls() {
+    const SECOND: Duration = Duration::from_secs(1);
+    let mut side = Side::new(2);
+    let call = Opening::Call { method: name("call"), timeout: Timeout::NONE };
+    let [_, begun] = [0, 1].map(|slot| open(&mut side, slot, call.clone()));
+    side.receive(&signal_frame(begun, &Signal::Begin { role: Role::Request, len: 50_000 }))
+        .unwrap();
+    // Parcels take turns, so neither stalls while one advances.
+    for _ in 0..5 {
+        side.receive(&(FrameKind::Chunk, [&begun.head()[..], &[0; 5000]].concat())).unwrap();
+        assert!(side.mux.check_stalls(SECOND, SECOND, &mut side.ledger));
+        side.pump(usize::MAX, Instant::now());
+        assert_eq!(side.ledger.accepted, 2);
+    }
+    (0..2).for_each(|_| _ = side.mux.check_stalls(SECOND, SECOND, &mut side.ledger));
+    side.pump(usize::MAX, Instant::now());
+    assert_eq!(side.ledger.accepted, 0);
+    side.finish();
 }

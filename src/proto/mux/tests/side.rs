@@ -152,10 +152,13 @@ impl Side {
             }
             FrameKind::Publication => {
                 let (head, payload) = named?;
-                if let Some((key, _)) = mux.on_item(id, payload.len(), true)? {
+                if let Some(key) = mux.subscription(id) {
                     let name = mux.lend_name(Alias(head.alias.get()))?;
                     mux.give_back(Alias(head.alias.get()), name);
+                    mux.on_item(id, payload.len(), true)?;
                     self.check_alive(key);
+                } else {
+                    mux.discard_publication(id, payload.len())?;
                 }
             }
             FrameKind::Alias => mux.define_alias(Alias(number.get()), rest)?,
