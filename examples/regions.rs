@@ -29,7 +29,7 @@ fn main() -> Result<(), Error> {
     let (peer, pages) = (decoder.peer(address), decoder.region(2 * PAGE)?);
     let grant = peer.grant(&pages, .., Access::Write).wait()?;
     let fetched = peer.call("fetch", grant.descriptor().to_bytes()).wait();
-    grant.revoke(); // whatever became of the call, nothing changes the pages from here on
+    grant.revoke()?; // whatever became of the call, nothing changes the pages from here on
     fetched?;
 
     let bytes = pages.read(..)?;

@@ -64,7 +64,7 @@ pub fn a_peer_writes_pages_that_a_call_names_and_sends_a_notice(fabric: Fabric) 
     let notice = client.notice().wait_timeout(PATIENCE).unwrap();
     assert_eq!((notice.peer(), &notice.body()[..]), (&peer, &b"7"[..]));
     assert_eq!(pages.read(..).unwrap_err().kind(), ErrorKind::InUse);
-    grant.revoke();
+    grant.revoke().unwrap();
     assert!(*pages.read(..).unwrap() == bytes);
 }
 

@@ -97,7 +97,7 @@ pub fn a_failed_entry_spares_the_others_and_withholds_the_notice(fabric: Fabric)
     assert!(matches!(error.entries(), [Ok(()), Err(_), Ok(())]), "{error:?}");
     world.run(Batch::new().notice("second")).unwrap();
     assert_eq!(world.owner.notices, [b"second"]);
-    grant.revoke();
+    grant.revoke().unwrap();
     assert_eq!(*remote.read(..).unwrap(), [1, 0, 3]);
 }
 

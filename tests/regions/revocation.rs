@@ -17,7 +17,7 @@ fn start_writing(world: &mut World, pages: &Region) -> (Grant, BatchId) {
 
 /// Nothing is polled between the revocation and the reuse.
 fn take_back(grant: Grant, pages: &Region) {
-    grant.revoke();
+    grant.revoke().unwrap();
     pages.write(..).unwrap().fill(MARKER);
 }
 
@@ -96,7 +96,7 @@ pub fn memory_that_is_mapped_anew_shows_new_bytes_and_refuses_old_descriptors(fa
         }
         addresses.push(address);
         old.push(grant.descriptor());
-        grant.revoke();
+        grant.revoke().unwrap();
         world.until_known_revoked(&old[round as usize]);
     }
     panic!("no address was ever used again");

@@ -25,7 +25,7 @@ pub fn scattered_entries_of_every_size_are_written_and_read_back(fabric: Fabric)
         batch.write(&source, range.clone(), &grant.descriptor(), total - range.end)
     });
     world.run(scatter).unwrap();
-    grant.revoke();
+    grant.revoke().unwrap();
     let reversed = ranges.iter().rev().flat_map(|range| &bytes[range.clone()]);
     assert!(remote.read(..).unwrap().iter().eq([0].iter().chain(reversed).chain(&[0])));
 
@@ -101,7 +101,7 @@ pub fn a_grant_too_large_to_pin_is_served_from_frames(fabric: Fabric) {
     let (local, remote) = (world.holder.region(&bytes), world.owner.region(&vec![0; LIMIT + 1]));
     let grant = world.owner.grant(&remote, Access::Write);
     world.run(Batch::new().write(&local, .., &grant.descriptor(), 0)).unwrap();
-    grant.revoke();
+    grant.revoke().unwrap();
     assert!(*remote.read(..).unwrap() == bytes);
 
     local.write(..).unwrap().fill(0);

@@ -100,7 +100,7 @@ impl Side {
             Event::Notice { payload, .. } => {
                 self.notices.push(payload.to_vec());
                 if let Some((grant, region)) = self.awaited.take() {
-                    grant.revoke();
+                    grant.revoke().unwrap();
                     self.at_notice = region.read(..).unwrap().to_vec();
                 }
             }

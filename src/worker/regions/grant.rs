@@ -13,7 +13,7 @@ use verbline_transport::queue::{Exposure, Supplier};
 use crate::control::mail::{Inbox, Mail};
 use crate::proto::mux::Violation;
 use crate::wire::packet::Token;
-use crate::{Access, Descriptor, Error, Region};
+use crate::{Access, Descriptor, Error, ErrorKind, Region};
 
 pub(super) enum Memory {
     /// The device serves these two.
@@ -22,6 +22,8 @@ pub(super) enum Memory {
     /// The worker serves these two, from frames.
     Readable(Bytes),
     Writable(WriteLease),
+    /// The device could not revoke it, so nobody gets it back.
+    Withheld(Error),
 }
 
 impl Memory {
@@ -51,8 +53,22 @@ impl Memory {
         match self {
             Self::OpenToRead(exposure) => Some(exposure.remote()),
             Self::OpenToWrite(exposure) => Some(exposure.remote()),
-            Self::Readable(_) | Self::Writable(_) => None,
+            Self::Readable(_) | Self::Writable(_) | Self::Withheld(_) => None,
         }
+    }
+
+    fn release(self) -> Result<(), Error> {
+        let revoked = match self {
+            Self::OpenToRead(exposure) => exposure.revoke().map(drop),
+            Self::OpenToWrite(exposure) => exposure.revoke().map(drop),
+            Self::Readable(_) | Self::Writable(_) => Ok(()),
+            Self::Withheld(error) => return Err(error),
+        };
+        revoked.map_err(|error| {
+            let message =
+                format_args!("{error}; the peer may still reach the range, which stays in use");
+            Error::new(ErrorKind::Transport, message)
+        })
     }
 }
 
@@ -66,12 +82,15 @@ impl Hold {
     }
 
     /// The memory goes under the lock, so that a second revoker returns no sooner than the first.
-    fn revoke(&self) {
-        *self.0.lock() = None;
+    fn revoke(&self) -> Result<(), Error> {
+        let mut memory = self.0.lock();
+        let released = memory.take().map_or(Ok(()), Memory::release);
+        *memory = released.clone().err().map(Memory::Withheld);
+        released
     }
 
     pub fn is_live(&self) -> bool {
-        self.0.lock().is_some()
+        !matches!(*self.0.lock(), None | Some(Memory::Withheld(_)))
     }
 
     /// Does nothing once revoked.
@@ -104,7 +123,8 @@ fn span(offset: u64, len: usize) -> Option<Range<usize>> {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.revoke();
+        // The other hold finds a failure there.
+        let _ = self.revoke();
     }
 }
 
@@ -129,17 +149,24 @@ impl Grant {
         self.hold.is_live()
     }
 
-    /// Takes the range back, as dropping does. Once this returns the peer changes no byte of it,
+    /// Takes the range back, as dropping does. Once this succeeds the peer changes no byte of it,
     /// and it can be used again. It works on any thread, and waits for neither the peer nor a poll.
     ///
     /// The peer is told after the worker's next poll. A READ or WRITE that it starts before it has
     /// heard fails the connection, and on XRC all that share its QP.
-    pub fn revoke(self) {}
+    ///
+    /// # Errors
+    ///
+    /// If the device could not deregister the range. The peer may then still reach it, so it stays
+    /// [in use](ErrorKind::InUse) for good. A drop withholds it in the same way.
+    pub fn revoke(self) -> Result<(), Error> {
+        self.hold.revoke()
+    }
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        self.hold.revoke();
+        let _ = self.hold.revoke();
         if let Some(worker) = self.worker.upgrade() {
             worker.post(Mail::Revoked { token: self.connection, grant: self.descriptor.grant() });
         }

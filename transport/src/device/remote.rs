@@ -79,16 +79,21 @@ pub trait Domain: Debug + Send + Sync {
     /// # Safety
     ///
     /// The bytes must stay mapped until then. If peers may read them nothing may change them
-    /// meanwhile, and if peers may write them nothing else may use them.
+    /// meanwhile, and if peers may write them nothing else may use them. Rights of peers end only
+    /// with a [`Registration::deregister`] that succeeds.
     unsafe fn register(&self, spec: &RegionSpec<'_>) -> Result<Box<dyn Registration>>;
 }
 
-/// Registered memory. Once its drop has returned no peer reaches it, and the drop waits for none.
+/// Registered memory. Dropping it deregisters it, and ignores a failure.
 pub trait Registration: Debug + Send + Sync {
     /// The key that this device's own requests must carry.
     fn key(&self) -> LocalKey;
     /// Its first byte as peers name it, if they have any rights.
     fn remote(&self) -> Remote;
+    /// Once this has succeeded no peer reaches the memory. It waits for none.
+    fn deregister(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Which way a transfer's bytes go.

@@ -7,17 +7,19 @@ use bytes::Bytes;
 
 use super::{Pinned, Refusal, Refused, Supplier};
 use crate::block::{Block, WriteLease};
-use crate::device::{RegionSpec, Remote, Rights};
+use crate::device::{DeviceError, RegionSpec, Remote, Rights};
 
 /// Memory that is open to every peer of one device that knows its [`Remote`].
 ///
 /// Dropping it revokes that, on any thread and without waiting for a peer, and only then releases
-/// the memory. A transfer that comes too late fails, and so do its QPs.
+/// the memory. A transfer that comes too late fails, and so do its QPs. If the device cannot
+/// revoke it, the memory is never released.
 pub struct Exposure<M> {
-    /// First, so that the memory outlives it. No bytes need none.
+    /// No bytes need none.
     pin: Option<Pinned>,
     len: usize,
-    memory: M,
+    /// Until it is revoked.
+    memory: Option<M>,
 }
 
 impl<M> Exposure<M> {
@@ -37,9 +39,23 @@ impl<M> Exposure<M> {
     }
 
     /// Revokes it as a drop does, and gives the memory back.
-    pub fn revoke(self) -> M {
-        drop(self.pin);
-        self.memory
+    pub fn revoke(mut self) -> Result<M, DeviceError> {
+        self.close()?;
+        Ok(self.memory.take().expect("only a failure takes the memory"))
+    }
+
+    fn close(&mut self) -> Result<(), DeviceError> {
+        self.pin.take().map_or(Ok(()), Pinned::deregister).inspect_err(|error| {
+            tracing::warn!(%error, len = self.len, "memory that peers may still reach is withheld");
+            std::mem::forget(self.memory.take());
+        })
+    }
+}
+
+impl<M> Drop for Exposure<M> {
+    fn drop(&mut self) {
+        // It has been logged, and there is nobody else to tell.
+        let _ = self.close();
     }
 }
 
@@ -85,7 +101,7 @@ impl Supplier {
         let len = spec.bytes.len();
         // SAFETY: an exposure holds the memory, and shows it to nobody, until the pin has gone.
         match (len > 0).then(|| unsafe { self.pin(spec, "memory that peers use") }).transpose() {
-            Ok(pin) => Ok(Exposure { pin, len, memory }),
+            Ok(pin) => Ok(Exposure { pin, len, memory: Some(memory) }),
             Err(cause) => Err(Refused { memory, reason: Refusal::CannotPin(cause) }),
         }
     }

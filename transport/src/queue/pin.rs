@@ -19,6 +19,12 @@ pub(crate) struct Pinned {
     _charge: Charge,
 }
 
+impl Pinned {
+    pub(super) fn deregister(self) -> Result<()> {
+        self.registration.deregister()
+    }
+}
+
 impl Supplier {
     /// # Safety
     ///
@@ -62,6 +68,8 @@ impl Supplier {
 
     fn pin_for_life(&self, block: &Block) -> Option<Arc<Pinned>> {
         let mut pins = block.pins().lock();
+        // Those of a device that has been lost and opened again.
+        pins.retain(|pin| pin.domain.strong_count() > 0);
         let domain = Arc::downgrade(&self.domain);
         if let Some(pin) = pins.iter().find(|pin| pin.domain.ptr_eq(&domain)) {
             return Some(Arc::clone(pin));

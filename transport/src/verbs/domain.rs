@@ -7,7 +7,7 @@ use super::context::Context;
 use super::memory::register;
 use super::owned::Owned;
 use crate::device::{
-    Domain, LocalKey, RegionSpec, Registration, Remote, RemoteKey, Result, Rights,
+    DeviceError, Domain, LocalKey, RegionSpec, Registration, Remote, RemoteKey, Result, Rights,
 };
 
 #[derive(Debug)]
@@ -23,7 +23,7 @@ impl Domain for VerbsDomain {
         // SAFETY: the caller keeps the bytes mapped, and `Mr` drops the context after the MR.
         let mr = unsafe { register(&self.0, spec.bytes, access) }?;
         let address = spec.bytes.addr().get() as u64;
-        Ok(Box::new(Mr { mr, address, _context: Arc::clone(&self.0) }))
+        Ok(Box::new(Mr { mr, address, context: Arc::clone(&self.0) }))
     }
 }
 
@@ -31,7 +31,7 @@ impl Domain for VerbsDomain {
 struct Mr {
     mr: Owned<ibv_mr>,
     address: u64,
-    _context: Arc<Context>,
+    context: Arc<Context>,
 }
 
 impl Registration for Mr {
@@ -43,5 +43,13 @@ impl Registration for Mr {
     fn remote(&self) -> Remote {
         // SAFETY: as for `key`.
         Remote { address: self.address, key: RemoteKey(unsafe { (*self.mr.as_ptr()).rkey }) }
+    }
+
+    fn deregister(self: Box<Self>) -> Result<()> {
+        let Self { mr, context, .. } = *self;
+        // EIO too: a failed firmware command gives it, as does a device that is only half removed.
+        mr.destroy().map_err(|error| {
+            DeviceError::os(format!("deregister memory on {}", context.info.name), error)
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::{any, fmt, process};
@@ -42,16 +43,35 @@ impl<T, R: Outcome> Owned<T, R> {
     pub fn is_inherited(&self) -> bool {
         self.process != process::id()
     }
+
+    /// As a drop does, but says if the object may still exist.
+    pub fn destroy(self) -> io::Result<()> {
+        // SAFETY: it is never dropped, so this is its last use.
+        unsafe { ManuallyDrop::new(self).call_destroy() }
+    }
+
+    /// # Safety
+    ///
+    /// The object must not be used afterwards.
+    unsafe fn call_destroy(&self) -> io::Result<()> {
+        if self.is_inherited() {
+            return Ok(());
+        }
+        // SAFETY: `new` was promised the right function and living parents.
+        unsafe { (self.destroy)(self.as_ptr()) }.into_result()
+    }
 }
 
 impl<T, R: Outcome> Drop for Owned<T, R> {
     fn drop(&mut self) {
-        if self.is_inherited() {
-            return;
-        }
-        // SAFETY: `new` was promised the right function and living parents.
-        if let Err(error) = unsafe { (self.destroy)(self.as_ptr()) }.into_result() {
-            tracing::warn!(%error, "cannot destroy {self:?}");
+        // SAFETY: this is its last use.
+        match unsafe { self.call_destroy() } {
+            Ok(()) => {}
+            // Every object of a removed device fails so, and the kernel has destroyed them itself.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => {
+                tracing::debug!(%error, "cannot destroy {self:?}");
+            }
+            Err(error) => tracing::warn!(%error, "cannot destroy {self:?}"),
         }
     }
 }

@@ -21,7 +21,7 @@ fn a_write_that_is_on_its_way_changes_nothing_once_revoked_and_fails_both_qps() 
         let exposure = b.queue.supplier().expose_for_writing(b.sink(LEN)).unwrap();
         let tag = a.write(way, content(a, Origin::Shareable, LEN, 1), exposure.remote()).unwrap();
         a.send(way.0, &way.1, SHORTEST).unwrap();
-        let lease = exposure.revoke();
+        let lease = exposure.revoke().unwrap();
         assert_eq!(rig.outcome(tag).0, Status::REMOTE_ACCESS);
         match rig.xrc_receivers.first() {
             Some(receiver) => assert_eq!(receiver.state().unwrap(), QpState::Error),
@@ -44,7 +44,7 @@ fn no_byte_changes_after_a_revocation_on_another_thread() {
         let lease = std::thread::scope(|scope| {
             let revoker = scope.spawn(|| {
                 under_way.wait();
-                let mut lease = exposure.revoke();
+                let mut lease = exposure.revoke().unwrap();
                 lease.fill(0);
                 lease
             });
@@ -79,7 +79,7 @@ fn a_paused_reader_copies_nothing_from_a_block_that_was_revoked_meanwhile() {
         a.queue.post_sends();
         a.polled = false;
         rig.until("the READ to be answered", |[_, b]| !b.arrivals.is_empty());
-        let source = exposure.revoke();
+        let source = exposure.revoke().unwrap();
         rig.hosts[0].polled = true;
         let (status, sink) = rig.outcome(tag);
         assert_eq!(status, expected);
@@ -124,7 +124,7 @@ fn a_send_does_not_arrive_after_a_write_that_was_flushed() {
         rig.hosts[1].polled = true;
         rig.until("an arrival", |[_, b]| !b.arrivals.is_empty());
         assert_eq!(rig.hosts[1].arrivals[0].tag, later);
-        assert!(*exposure.revoke() == [0; LEN]);
+        assert!(*exposure.revoke().unwrap() == [0; LEN]);
         rig.finish();
     }
 }
@@ -143,7 +143,7 @@ fn a_broken_queue_takes_a_write_back_before_it_releases_the_source() {
     block.write(0..LEN).unwrap().fill(0xff);
     rig.hosts[1].polled = true;
     (0..100).for_each(|_| rig.step());
-    assert!(*exposure.revoke() == [0; LEN]);
+    assert!(*exposure.revoke().unwrap() == [0; LEN]);
 }
 
 #[test]

@@ -62,7 +62,10 @@ fn the_right_bytes_cross_at_every_length_from_every_kind_of_memory() {
                 let (status, sink) = rig.outcome(read);
                 assert!(status == Status::SUCCESS && *sink.unwrap() == *back, "{origin:?} {len}");
                 assert!(matches!(rig.outcome(write), (Status::SUCCESS, None)));
-                assert!(*writable.revoke() == [&[0], &*out, &[0]].concat(), "{origin:?} {len}");
+                assert!(
+                    *writable.revoke().unwrap() == [&[0], &*out, &[0]].concat(),
+                    "{origin:?} {len}"
+                );
             }
         }
         let Counters { reads, read_bytes, writes, written_bytes, .. } =
@@ -89,7 +92,7 @@ fn a_send_arrives_only_after_the_writes_before_it_even_when_both_are_retried() {
             }
             let notice = a.send(way.0, &way.1, SHORTEST).unwrap();
             rig.until("the notice", |[_, b]| b.arrivals.iter().any(|each| each.tag == notice));
-            assert!(*exposure.revoke() == *data);
+            assert!(*exposure.revoke().unwrap() == *data);
             rig.until("the completions", |[a, _]| a.outstanding.is_empty());
         }
     });
@@ -168,7 +171,7 @@ fn on_tcp_a_peer_that_knows_the_numbers_of_anothers_connection_cannot_enter_it()
                 a.failed.contains_key(&for_send.0) || b.arrivals.iter().any(|each| each.tag == sent)
             });
             assert_eq!(rig.hosts[0].failed.contains_key(&for_send.0), !enters);
-            assert!(*exposure.revoke() == [u8::from(enters); LEN]);
+            assert!(*exposure.revoke().unwrap() == [u8::from(enters); LEN]);
         }
     }
     rig.finish();
