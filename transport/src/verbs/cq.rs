@@ -24,8 +24,20 @@ const POLL_BATCH: usize = 64;
 #[derive(Debug)]
 pub(super) struct CqObject {
     pub cq: Owned<ibv_cq>,
-    channel: Owned<ibv_comp_channel>,
+    channel: Channel,
     pub context: Arc<Context>,
+}
+
+/// The completion channel of one CQ, and dropped after it.
+#[derive(Debug)]
+struct Channel(Owned<ibv_comp_channel>);
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // The CQ of a lost device cannot be destroyed, and would keep this descriptor open for good.
+        // SAFETY: the channel is alive, and its one CQ will never be used again.
+        unsafe { (*self.0.as_ptr()).refcnt = 0 };
+    }
 }
 
 impl CqObject {
@@ -46,14 +58,14 @@ impl CqObject {
             Owned::new(create, verbs.ibv_destroy_cq)
         }
         .map_err(failed)?;
-        let object = Self { cq, channel, context: context.clone() };
+        let object = Self { cq, channel: Channel(channel), context: context.clone() };
         set_nonblocking(object.descriptor()).map_err(failed)?;
         Ok(object)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open for as long as it lives.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.channel.0.as_ptr()).fd) }
     }
 }
 
@@ -202,7 +214,7 @@ impl CompletionQueue for VerbsCq {
     }
 
     fn take_notifications(&mut self) -> Result<()> {
-        let (verbs, channel) = (self.object.context.verbs(), self.object.channel.as_ptr());
+        let (verbs, channel) = (self.object.context.verbs(), self.object.channel.0.as_ptr());
         let (mut cq, mut user) = (null_mut(), null_mut());
         // Never by reading the descriptor: mlx5 counts events here, and arms by that count.
         // SAFETY: the channel is alive.

@@ -75,7 +75,8 @@ impl Device for VerbsDevice {
                 event
             };
             let Some(event) = event else { continue };
-            if event.kind == EventKind::GidChange {
+            // A table may change with no event of its own while its port is down.
+            if event.context.is_none() {
                 port.forget_gids();
             }
             return Ok(Some(event));

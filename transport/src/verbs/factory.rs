@@ -7,7 +7,6 @@ use super::context::Context;
 use super::cq::CqObject;
 use super::memory::Region;
 use super::owned::Owned;
-use super::port::route_error;
 use super::qp::Qp;
 use super::srq::Srq;
 use crate::device::{AddressHandle, AhHandle, Factory, Memory, Path, Purpose, QpSpec, QueuePair};
@@ -35,7 +34,9 @@ impl Factory for VerbsFactory {
                 verbs.ibv_destroy_ah,
             )
         };
-        let ah = ah.map_err(|error| route_error("create an address handle", path, error))?;
+        let ah = ah.map_err(|error| {
+            context.port.route_error(&context.adapter, "create an address handle", path, error)
+        })?;
         Ok(Box::new(Ah { ah, _context: context.clone() }))
     }
 

@@ -134,6 +134,15 @@ mod tests {
     }
 
     #[test]
+    fn a_host_with_only_ipv6_uses_its_global_roce_v2_entry() {
+        let table = [v1(0, "fe80::1"), v2(1, "fe80::1"), v1(4, "fd00::1"), v2(5, "fd00::1")];
+        for near in [None, Some("fd00::1"), Some("::1"), Some("127.0.0.1")] {
+            assert_eq!(chosen(&table, near), 5, "near {near:?}");
+        }
+        assert_eq!(chosen(&table[..2], None), 1);
+    }
+
+    #[test]
     fn infiniband_uses_the_ports_own_gid_and_not_an_alias() {
         let table = [v2(0, "fe80::2:c903:1:1"), v2(1, "fec0::5")];
         assert_eq!(choose(&table, InfiniBand, Some(ip("fec0::5")), None).unwrap().index, 0);

@@ -28,10 +28,36 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The kernel's own "not supported", which is not meant to reach programs but does.
 const ENOTSUPP: i32 = 524;
 
-/// The group of each membership of a QP. One detach undoes any number of attaches, so only the
-/// last member of a group may detach.
+/// The groups that a QP is attached to.
 #[derive(Debug, Default)]
-pub(super) struct Attachments(Mutex<Vec<Gid>>);
+pub(super) struct Attachments(Mutex<Groups>);
+
+/// One detach undoes any number of attaches, on some adapters whatever its LID. So only the last
+/// member of a group may detach, and it must do so for each LID that the group has had: a new
+/// subnet manager may give it another, and a QP with an attachment left cannot be destroyed.
+#[derive(Debug, Default)]
+struct Groups {
+    members: Vec<Gid>,
+    attached: Vec<(Gid, Lid)>,
+}
+
+impl Groups {
+    fn enter(&mut self, gid: Gid, lid: Lid) {
+        self.members.push(gid);
+        if !self.attached.contains(&(gid, lid)) {
+            self.attached.push((gid, lid));
+        }
+    }
+
+    /// Returns the LIDs to detach from.
+    fn leave(&mut self, gid: Gid) -> Vec<Lid> {
+        if let Some(ours) = self.members.iter().position(|&member| member == gid) {
+            self.members.swap_remove(ours);
+        }
+        let is_unused = |(group, _): &mut (Gid, Lid)| !self.members.contains(group);
+        self.attached.extract_if(.., is_unused).map(|(_, lid)| lid).collect()
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Member {
@@ -57,12 +83,12 @@ pub(super) fn join(qp: Arc<Qp>, group: IpAddr, local: &LocalPort) -> Result<Memb
         let ibv_ah_attr { grh, dlid, sl, .. } = joined.ah_attr;
         let gid = Gid(grh.dgid.raw);
         {
-            let mut attached = qp.attachments.0.lock();
+            let mut groups = qp.attachments.0.lock();
             // SAFETY: the QP is alive, and `Member` keeps it so until it has been detached.
             unsafe { (qp.context.verbs().ibv_attach_mcast)(qp.qp.as_ptr(), &grh.dgid, dlid) }
                 .into_result()
                 .map_err(failed)?;
-            attached.push(gid);
+            groups.enter(gid, Lid(dlid));
         }
         let source_gid_index = local.gid_index;
         let path = Path { source_gid_index, lid: Lid(dlid), gid: Some(gid), service_level: sl };
@@ -118,19 +144,14 @@ impl Drop for Member {
         if self.qp.qp.is_inherited() {
             return;
         }
-        let mut attached = self.qp.attachments.0.lock();
-        if let Some(ours) = attached.iter().position(|&gid| gid == self.gid) {
-            attached.swap_remove(ours);
-        }
-        if attached.contains(&self.gid) {
-            return;
-        }
+        let mut groups = self.qp.attachments.0.lock();
         let detach = self.qp.context.verbs().ibv_detach_mcast;
         let gid = ibv_gid { raw: self.gid.0 };
-        // SAFETY: the QP is alive.
-        let detached = unsafe { detach(self.qp.qp.as_ptr(), &gid, self.path.lid.0) };
-        if let Err(error) = detached.into_result() {
-            tracing::warn!(%error, "cannot detach a QP from the multicast group {}", self.gid);
+        for lid in groups.leave(self.gid) {
+            // SAFETY: the QP is alive.
+            if let Err(error) = unsafe { detach(self.qp.qp.as_ptr(), &gid, lid.0) }.into_result() {
+                tracing::warn!(%error, "cannot detach a QP from the multicast group {}", self.gid);
+            }
         }
     }
 }
@@ -278,5 +299,21 @@ impl Drop for Subscription {
             // SAFETY: the id is alive. If this fails, destroying the id leaves the group anyway.
             unsafe { (self.cm.rdma_leave_multicast)(self.id.as_ptr(), group.as_mut_ptr().cast()) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_that_is_joined_again_under_another_lid_is_left_once_under_both() {
+        let (mut groups, [moved, other]) = (Groups::default(), [1, 2].map(|byte| Gid([byte; 16])));
+        for (gid, lid) in [(moved, 1), (other, 2), (moved, 1), (moved, 3)] {
+            groups.enter(gid, Lid(lid));
+        }
+        assert_eq!([groups.leave(moved), groups.leave(moved)], [[], []]);
+        assert_eq!(groups.leave(moved), [Lid(1), Lid(3)]);
+        assert_eq!(groups.leave(other), [Lid(2)]);
     }
 }

@@ -1,7 +1,7 @@
 //! One port of an open device: its state, its addresses, and routes from it.
 
-use std::fs;
 use std::net::IpAddr;
+use std::{fs, io};
 
 use parking_lot::Mutex;
 
@@ -132,6 +132,17 @@ impl Port {
         fs::read_to_string(file).is_ok_and(|name| name.trim_end().ends_with("v1"))
     }
 
+    /// Explains the failure of a call that had to resolve `path`.
+    pub fn route_error(
+        &self,
+        adapter: &Adapter,
+        action: &str,
+        path: &Path,
+        error: io::Error,
+    ) -> DeviceError {
+        explain_route(action, self.gid_at(adapter, path.source_gid_index), path, error)
+    }
+
     /// `path` as a QP or an address handle takes it.
     pub fn route(&self, path: &Path) -> ibv_ah_attr {
         let grh = path.gid.map(|gid| ibv_global_route {
@@ -162,11 +173,13 @@ fn inactivity(state: u32) -> Option<&'static str> {
     }
 }
 
-/// Explains the failure of a call that had to resolve `path`.
-pub(super) fn route_error(action: &str, path: &Path, error: std::io::Error) -> DeviceError {
-    let index = path.source_gid_index;
+fn explain_route(action: &str, source: Option<Gid>, path: &Path, error: io::Error) -> DeviceError {
+    let source = match (source, path.source_gid_index) {
+        (Some(gid), index) => format!("GID {gid} (index {index})"),
+        (None, index) => format!("GID index {index}"),
+    };
     let action = match path.gid {
-        Some(gid) => format!("{action} from GID index {index} to GID {gid}"),
+        Some(gid) => format!("{action} from {source} to GID {gid}"),
         None => format!("{action} to LID {}", path.lid.0),
     };
     match error.raw_os_error() {
@@ -194,6 +207,19 @@ mod tests {
         let global = port.route(&Path { gid: Some(Gid([7; 16])), ..path });
         assert_eq!((global.is_global, global.grh.sgid_index), (1, 3));
         assert_eq!((global.grh.dgid.raw, global.grh.hop_limit), ([7; 16], 64));
+    }
+
+    #[test]
+    fn a_path_that_cannot_be_resolved_is_reported_with_both_gids() {
+        let gid = |ip: [u8; 4]| Some(Gid::from(IpAddr::from(ip)));
+        let path =
+            Path { source_gid_index: 7, lid: Lid(0), gid: gid([192, 0, 2, 2]), service_level: 0 };
+        let timed_out = io::Error::from_raw_os_error(libc::ETIMEDOUT);
+        assert_eq!(
+            explain_route("connect a QP", gid([192, 0, 2, 1]), &path, timed_out).to_string(),
+            "cannot connect a QP from GID ::ffff:192.0.2.1 (index 7) to GID ::ffff:192.0.2.2: that \
+             address does not answer; check that both GIDs are on one network"
+        );
     }
 
     #[test]

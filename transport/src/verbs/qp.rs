@@ -12,7 +12,7 @@ use super::cq::CqObject;
 use super::memory::ring_error;
 use super::multicast::{self, Attachments};
 use super::owned::{Outcome, Owned, user_pointer};
-use super::port::{Port, mtu_code, route_error};
+use super::port::{Port, mtu_code};
 use super::srq::Srq;
 use super::xrc::Xrc;
 use crate::device::{DeviceError, EventContext, LocalPort, Membership, QpAttributes, QpHandle};
@@ -91,8 +91,9 @@ impl Qp {
         {
             return mistake;
         }
+        let Context { port, adapter, .. } = &*self.context;
         match &attributes.path {
-            Some(path) => route_error("connect a QP", path, error),
+            Some(path) => port.route_error(adapter, "connect a QP", path, error),
             None => DeviceError::os(format!("move a QP to {:?}", attributes.state), error),
         }
     }
