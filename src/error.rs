@@ -31,8 +31,17 @@ pub enum ErrorKind {
     Refused,
     /// The two sides do not share a key.
     Unauthenticated,
-    /// The peer's process ended, or its heartbeats stopped.
+    /// The node at the address does not have the name that was
+    /// [insisted on](crate::ConnectOptions::peer_name).
+    WrongPeer,
+    /// The peer's process ended: its host closed or reset the session.
     PeerLost,
+    /// Nothing came from the peer for the whole [timeout](crate::Builder::peer_timeout). It is
+    /// paused or cut off, or its host is down, so it may still be running.
+    PeerSilent,
+    /// The peer heard nothing from this node for its timeout, and gave it up. This process was
+    /// paused or cut off, and the peer is not to blame.
+    PresumedDead,
     /// The peer is alive, but took nothing for the whole stall timeout.
     Stalled,
     /// One side ended the connection without delivering what it had accepted.
@@ -101,6 +110,11 @@ impl Error {
 
     pub(crate) fn shut_down() -> Self {
         Self::new(ErrorKind::Closed, "the node has been shut down")
+    }
+
+    pub(crate) fn presumed_dead() -> Self {
+        let message = "the peer heard nothing from this node and gave it up; this process was paused or cut off";
+        Self::new(ErrorKind::PresumedDead, message)
     }
 
     pub(crate) fn evicted() -> Self {

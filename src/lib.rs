@@ -21,6 +21,7 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod buffer;
 #[cfg(feature = "serde")]
 mod compat;
@@ -39,6 +40,7 @@ pub mod sim;
 mod wire;
 mod worker;
 
+pub use admission::Applicant;
 pub use buffer::Buffer;
 pub use bytes::Bytes;
 #[cfg(feature = "serde")]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use verbline_transport::soft::tcp;
 use verbline_transport::{queue, verbs};
 
+use crate::admission::Hook;
 use crate::wire::name::Name;
 use crate::{Error, ErrorKind, SharedKey};
 
@@ -102,6 +103,7 @@ impl fmt::Display for PollMode {
 pub struct ConnectOptions {
     pub(crate) qp: QpKind,
     pub(crate) worker: Option<usize>,
+    pub(crate) peer_name: Option<String>,
 }
 
 impl ConnectOptions {
@@ -120,6 +122,13 @@ impl ConnectOptions {
     pub fn worker(self, index: usize) -> Self {
         Self { worker: Some(index), ..self }
     }
+
+    /// Connects only if the node at the address has this [name](crate::Builder::name). Otherwise
+    /// it fails as [`WrongPeer`](ErrorKind::WrongPeer), and that node is sent no message and sees
+    /// no connection. It guards against a wrong or reused address, not against a peer that lies.
+    pub fn peer_name(self, name: impl Into<String>) -> Self {
+        Self { peer_name: Some(name.into()), ..self }
+    }
 }
 
 /// A node's settings. [`Builder`](crate::Builder) documents each.
@@ -131,11 +140,14 @@ pub(crate) struct Settings {
     pub poll_mode: PollMode,
     pub key: Option<SharedKey>,
     pub no_auth: bool,
+    pub admit: Option<Hook>,
     pub packing: bool,
     pub max_message_len: usize,
     pub send_backlog: usize,
     pub stream_window: usize,
+    pub max_peers: usize,
     pub max_connections: usize,
+    pub max_connections_per_peer: Option<usize>,
     pub max_calls: usize,
     pub call_timeout: Duration,
     pub name: Option<String>,
@@ -155,11 +167,14 @@ impl Default for Settings {
             poll_mode: PollMode::default(),
             key: None,
             no_auth: false,
+            admit: None,
             packing: true,
             max_message_len: 1 << 30,
             send_backlog: 256 << 10,
             stream_window: 256 << 10,
+            max_peers: 16_384,
             max_connections: 16_384,
+            max_connections_per_peer: None,
             max_calls: 16_384,
             call_timeout: Duration::from_secs(30),
             name: None,
@@ -185,6 +200,8 @@ impl Settings {
             ("the number of workers", workers, Self::MAX_WORKERS),
             ("`max_message_len`", self.max_message_len, u32::MAX as usize),
             ("`max_connections`", self.max_connections, Self::MAX_CONNECTIONS),
+            ("`max_connections_per_peer`", self.connections_per_peer(), Self::MAX_CONNECTIONS),
+            ("`max_peers`", self.max_peers, Self::MAX_CONNECTIONS),
             ("`max_calls`", self.max_calls, u32::MAX as usize),
             ("`stream_window`", self.stream_window, 1 << 30),
         ] {
@@ -220,6 +237,10 @@ impl Settings {
             ));
         }
         Ok(self)
+    }
+
+    pub fn connections_per_peer(&self) -> usize {
+        self.max_connections_per_peer.unwrap_or(self.max_connections - self.max_connections / 4)
     }
 
     pub fn names_rdma_hardware(&self) -> bool {

@@ -1,11 +1,10 @@
 //! The control plane's record of each connection, from the request to the news of its end.
 
-use std::time::Instant;
-
 use super::Control;
 use super::mail::{Mail, PortIndex, Serial};
 use super::network::SocketId;
 use super::queues::{Lease, Place};
+use crate::proto::patience::Patience;
 use crate::wire::control::ListenerKey;
 use crate::wire::control::{
     ConnectionNumber, End, Farewell, Message, Queues, Request, WorkerIndex,
@@ -42,6 +41,8 @@ pub(super) struct Connection {
     pub number: Option<ConnectionNumber>,
     /// On the connecting side, once the session is established.
     pub listener: Option<ListenerKey>,
+    /// What the connecting side insists on.
+    pub peer_name: Option<String>,
     pub port: PortIndex,
     pub skipped: Vec<(Transport, String)>,
     pub has_fallback: bool,
@@ -50,7 +51,7 @@ pub(super) struct Connection {
     saw_close: bool,
     peer_saw_close: bool,
     /// For the set-up.
-    deadline: Instant,
+    patience: Patience,
 }
 
 impl Control {
@@ -64,7 +65,29 @@ impl Control {
     ) {
         let session = self.route_to(&address).session;
         let role = Role::Connecting { address, token, worker: options.worker };
-        self.add_connection(serial, role, options.qp, worker, session);
+        let connection = self.add_connection(serial, role, options.qp, worker, session);
+        connection.peer_name.clone_from(&options.peer_name);
+    }
+
+    /// Once the connection's session is established, and before the peer hears of it.
+    #[expect(dead_code)]
+    pub(super) fn check_peer_name(&mut self, connection: &Connection) -> Result<(), Error> {
+        let session = self.sessions.get(&connection.session);
+        let name = session.and_then(|session| session.introduction.name.as_deref());
+        let (Some(wanted), Role::Connecting { address, .. }) =
+            (&connection.peer_name, &connection.role)
+        else {
+            return Ok(());
+        };
+        let found = match name {
+            Some(name) if name == wanted => return Ok(()),
+            Some(name) => format!("is named {name:?}"),
+            None => "has no name".to_owned(),
+        };
+        // The right node may take the address while this one lives on.
+        self.routes.remove(address);
+        let message = format!("the node there {found}, not {wanted:?}; check the address");
+        Err(Error::new(ErrorKind::WrongPeer, message))
     }
 
     pub(super) fn on_connect(&mut self, id: SocketId, request: Request) -> Result<(), Error> {
@@ -74,7 +97,9 @@ impl Control {
         if !theirs || session.connections.contains_key(&number) {
             return Err(Error::protocol("a connection number is not the peer's to use"));
         }
-        let place = self.assign_worker(listener, worker).and_then(|worker| {
+        let Some(node) = session.peer().map(|(peer, _)| peer.node) else { return Ok(()) };
+        let place = self.admit(id, node).and_then(|()| {
+            let worker = self.assign_worker(id, listener, worker)?;
             let port = self.ports.find(transport).ok_or("it does not have that transport")?;
             Ok(Place { worker, port })
         });
@@ -97,6 +122,7 @@ impl Control {
             (Stage::AwaitingQp, Some(number), port);
         if let Some(session) = self.sessions.get_mut(&id) {
             session.connections.insert(number, serial);
+            *session.accepted.entry(worker).or_default() += 1;
         }
         Ok(())
     }
@@ -111,7 +137,8 @@ impl Control {
     ) -> &mut Connection {
         self.workers[usize::from(worker.0)].connections += 1;
         self.runnable.insert(serial);
-        self.check_within(self.settings.connect_timeout);
+        let patience = Patience::new(self.settings.connect_timeout, self.now);
+        self.check_within(patience.next_look());
         self.connections.entry(serial).or_insert(Connection {
             stage: Stage::AwaitingSession,
             role,
@@ -120,13 +147,14 @@ impl Control {
             session,
             number: None,
             listener: None,
+            peer_name: None,
             port: PortIndex(0),
             skipped: Vec::new(),
             has_fallback: false,
             lease: None,
             saw_close: false,
             peer_saw_close: false,
-            deadline: self.now + self.settings.connect_timeout,
+            patience,
         })
     }
 
@@ -170,9 +198,10 @@ impl Control {
     pub(super) fn check_connections(&mut self) {
         let timeout = self.settings.connect_timeout;
         for serial in self.select(|each| !matches!(each.stage, Stage::Attached | Stage::Ended)) {
-            let Some(connection) = self.connections.get(&serial) else { continue };
-            if connection.deadline > self.now {
-                self.check_within(connection.deadline - self.now);
+            let Some(connection) = self.connections.get_mut(&serial) else { continue };
+            if !connection.patience.has_run_out(self.now) {
+                let next = connection.patience.next_look();
+                self.check_within(next);
                 continue;
             }
             let message = match connection.stage {
@@ -297,6 +326,11 @@ impl Control {
         self.forget_number(serial);
         let Some(connection) = self.connections.remove(&serial) else { return };
         self.workers[usize::from(connection.worker.0)].connections -= 1;
+        if let (Role::Accepting(_), Some(session)) =
+            (&connection.role, self.sessions.get_mut(&connection.session))
+        {
+            session.accepted.entry(connection.worker).and_modify(|count| *count -= 1);
+        }
         if let Some(lease) = connection.lease {
             self.release(lease);
         }

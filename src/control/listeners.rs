@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Control;
-use super::network::SocketId;
+use super::network::{Ends, SocketId};
 use crate::wire::control::{Introduction, ListenerKey, Message, WorkerIndex};
 use crate::wire::name::Name;
 use crate::{Error, ErrorKind};
@@ -70,9 +70,12 @@ impl Control {
 
     /// Tells the peer of an established session this node's name and address.
     pub(super) fn introduce(&mut self, id: SocketId) {
-        let Some((_, ends)) = self.sessions.get(&id).and_then(|session| session.peer()) else {
-            return;
-        };
+        if let Some((_, ends)) = self.sessions.get(&id).and_then(|session| session.peer()) {
+            self.tell(id, &Message::Introduce(self.introduction(ends)));
+        }
+    }
+
+    pub(super) fn introduction(&self, ends: Ends) -> Introduction {
         let listening = self.listeners.values().next().map(|Listener { address, .. }| {
             let reached = SocketAddr::new(ends.local.ip().to_canonical(), address.port());
             if address.ip().is_unspecified() { reached } else { *address }.to_string()
@@ -80,7 +83,7 @@ impl Control {
         let valid = |text: Option<&String>| Name::new(text?).ok();
         let name = valid(self.settings.name.as_ref());
         let address = valid(self.settings.advertised.as_ref().or(listening.as_ref()));
-        self.tell(id, &Message::Introduce(Introduction { name, address }));
+        Introduction { name, address }
     }
 
     pub fn stop_listening(&mut self, worker: WorkerIndex) {
@@ -100,12 +103,13 @@ impl Control {
             listener.starved = false;
             let key = listener.key;
             match self.network.accept(id, socket) {
-                Ok(ends) => self.admit_session(socket, ends, key),
+                Ok(ends) => self.begin_handshake(socket, ends, key),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     tracing::warn!(address = %listener.address, %error, "cannot accept a session");
                     listener.starved = true;
+                    self.end_idle_handshakes();
                     return self.check_within(RETRY_ACCEPT_AFTER);
                 }
             }
@@ -116,6 +120,7 @@ impl Control {
     /// The worker that takes a connection, or why none does.
     pub(super) fn assign_worker(
         &mut self,
+        session: SocketId,
         key: ListenerKey,
         named: Option<WorkerIndex>,
     ) -> Result<WorkerIndex, String> {
@@ -125,11 +130,15 @@ impl Control {
             listener.workers.rotate_left(1);
             listener.workers[listener.workers.len() - 1]
         });
-        let limit = self.settings.max_connections;
+        let (limit, share) = (self.settings.max_connections, self.settings.connections_per_peer());
+        let taken = self.sessions.get(&session).and_then(|session| session.accepted.get(&worker));
         match self.workers.get(usize::from(worker.0)) {
             None => Err(format!("it has no worker {}, only {}", worker.0, self.workers.len())),
             Some(link) if link.stopped => Err(format!("its worker {} has stopped", worker.0)),
             Some(link) if link.connections >= limit => Err(too_many_connections(limit)),
+            Some(_) if taken.is_some_and(|&taken| taken >= share) => Err(format!(
+                "the worker has its limit of {share} connections from one peer; raise `max_connections_per_peer`"
+            )),
             Some(_) => Ok(worker),
         }
     }

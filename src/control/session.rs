@@ -11,8 +11,10 @@ use super::mail::{PortIndex, Serial};
 use super::network::{Ends, Network, SocketId};
 use super::ports::Choice;
 use crate::proto::channel::{Channel, Side};
-use crate::proto::handshake::{Acquaintance, Handshake};
-use crate::wire::control::{ConnectionNumber, Greeting, Introduction, ListenerKey, XrcPair};
+use crate::proto::handshake::Handshake;
+use crate::proto::patience::Patience;
+use crate::wire::control::{Cause, ConnectionNumber, Greeting, Introduction, ListenerKey, Message};
+use crate::wire::control::{NodeId, Offer, Text, Welcome, WorkerIndex, XrcPair};
 use crate::{Error, ErrorKind, QpKind};
 
 /// Far more than the requests of a full connection table: only a peer that does not read gets here.
@@ -26,7 +28,7 @@ pub(super) enum Stage {
     Shaking(Handshake, Option<ListenerKey>),
     /// Proven on the dialler, which has yet to decide whether another session makes it needless.
     /// It waits for that other until the given time at most.
-    Proven(Box<Acquaintance>, Instant),
+    Proven(Box<(Greeting, Welcome)>, Instant),
     Established(Greeting),
 }
 
@@ -35,10 +37,16 @@ pub(super) struct Session {
     pub channel: Channel,
     /// `None` while dialling.
     pub ends: Option<Ends>,
-    /// When the peer counts as lost, or the handshake as failed.
-    pub deadline: Instant,
-    pub next_heartbeat: Instant,
+    /// With the handshake, and then with the peer's silence.
+    pub patience: Patience,
+    pub last_heartbeat: Instant,
+    /// The last heartbeat left too late for the peer's timeout.
+    lapsed: bool,
     pub introduction: Introduction,
+    /// Whether the peer may make connections to this node.
+    pub admitted: bool,
+    /// How many it has made to each worker.
+    pub accepted: BTreeMap<WorkerIndex, usize>,
     pub connections: BTreeMap<ConnectionNumber, Serial>,
     pub xrc_receivers: BTreeMap<XrcPair, (PortIndex, Arc<dyn QueuePair>)>,
     pub choices: BTreeMap<QpKind, Choice>,
@@ -46,14 +54,17 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(side: Side, stage: Stage, ends: Option<Ends>, deadline: Instant) -> Self {
+    pub fn new(side: Side, timeout: Duration, now: Instant) -> Self {
         Self {
-            stage,
+            stage: Stage::Dialling,
             channel: Channel::new(side),
-            ends,
-            deadline,
-            next_heartbeat: deadline,
+            ends: None,
+            patience: Patience::new(timeout, now),
+            last_heartbeat: now,
+            lapsed: false,
             introduction: Introduction::default(),
+            admitted: false,
+            accepted: BTreeMap::new(),
             connections: BTreeMap::new(),
             xrc_receivers: BTreeMap::new(),
             choices: BTreeMap::new(),
@@ -69,6 +80,22 @@ impl Session {
         }
     }
 
+    pub fn replace_offers(&mut self, offers: Vec<Offer>) {
+        if let Stage::Established(peer) = &mut self.stage {
+            peer.offers = offers;
+            self.choices.clear();
+        }
+    }
+
+    /// Who the peer says it is, while the session is not yet established.
+    pub fn claimed_node(&self) -> Option<NodeId> {
+        match &self.stage {
+            Stage::Shaking(handshake, _) => handshake.claimed_peer().map(|peer| peer.node),
+            Stage::Proven(known, _) => Some(known.0.node),
+            _ => None,
+        }
+    }
+
     /// Often enough for the peer's timeout, which may differ from ours.
     pub fn heartbeat_interval(&self) -> Option<Duration> {
         let timeout = Duration::from_millis(self.peer()?.0.peer_timeout_ms);
@@ -76,8 +103,36 @@ impl Session {
         Some((timeout / HEARTBEATS_PER_TIMEOUT).clamp(SHORTEST_HEARTBEAT_INTERVAL, longest))
     }
 
+    pub fn send_heartbeat(&mut self, now: Instant) {
+        (self.lapsed, self.last_heartbeat) = (self.is_overdue(now), now);
+        self.channel.send(&Message::Heartbeat);
+    }
+
+    fn is_overdue(&self, now: Instant) -> bool {
+        let timeout = self.heartbeat_interval().map(|interval| interval * HEARTBEATS_PER_TIMEOUT);
+        timeout.is_some_and(|timeout| now - self.last_heartbeat > timeout)
+    }
+
+    /// Tells a peer that is proven why the session ends, unless it was the peer that ended it.
+    pub fn say_goodbye(&mut self, error: &Error) {
+        let cause = match error.kind() {
+            ErrorKind::PeerLost | ErrorKind::PresumedDead | ErrorKind::Aborted => return,
+            ErrorKind::PeerSilent => Cause::SILENCE,
+            ErrorKind::Refused => Cause::REFUSED,
+            _ => Cause::FAULT,
+        };
+        if let Stage::Established(_) | Stage::Shaking(Handshake::Unconfirmed(_), _) = self.stage {
+            self.channel.send(&Message::Goodbye { cause, reason: Text::new(error) });
+        }
+    }
+
     /// Returns whether any bytes came.
-    pub fn read(&mut self, id: SocketId, network: &mut dyn Network) -> Result<bool, Error> {
+    pub fn read(
+        &mut self,
+        id: SocketId,
+        network: &mut dyn Network,
+        now: Instant,
+    ) -> Result<bool, Error> {
         let mut bytes = [0; 4096];
         match network.read(id, &mut bytes) {
             Ok(0) => Err(self.lost("its socket closed")),
@@ -86,7 +141,19 @@ impl Session {
                 Ok(true)
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-            Err(error) => Err(self.lost(error)),
+            Err(error) => Err(self.explain(&error, now)),
+        }
+    }
+
+    fn explain(&self, error: &io::Error, now: Instant) -> Error {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        match (error.kind(), self.peer()) {
+            (TimedOut | HostUnreachable | NetworkUnreachable, Some((_, ends))) => {
+                silent(ends, error)
+            }
+            // A frozen host misses the peer's goodbye, and wakes to a reset.
+            _ if self.lapsed || self.is_overdue(now) => Error::presumed_dead(),
+            _ => self.lost(error),
         }
     }
 
@@ -100,7 +167,7 @@ impl Session {
             }
         }
         if self.channel.output.len() > MAX_UNWRITTEN {
-            return Err(self.lost("it has stopped reading its socket"));
+            return Err(Error::protocol("it has stopped reading its socket"));
         }
         Ok(())
     }
@@ -119,13 +186,17 @@ impl Session {
 
     /// Why the session ends at its deadline.
     pub fn timed_out(&self, handshake: Duration, silence: Duration) -> Error {
-        match self.stage {
-            Stage::Established(_) => self.lost(format_args!("no heartbeat for {silence:?}")),
-            _ => {
+        match self.peer() {
+            Some((_, ends)) => silent(ends, format_args!("no heartbeat for {silence:?}")),
+            None => {
                 let message =
                     format!("no answer in {handshake:?}; check the address and any firewall");
                 Error::new(ErrorKind::Unreachable, message)
             }
         }
     }
+}
+
+fn silent(ends: Ends, how: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::PeerSilent, format!("the peer at {} is silent: {how}", ends.peer))
 }

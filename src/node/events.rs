@@ -19,6 +19,11 @@ pub enum NodeEvent {
     Connected {
         /// To whom.
         peer: Peer,
+        /// Whether this handle's previous connection led to another
+        /// [life](crate::ConnectionInfo::peer_node), which has taken its state with it. It is
+        /// false for a peer that was only silent, and for a first connection. A peer that dials
+        /// this node has a new handle each time.
+        restarted: bool,
     },
     /// A connection that was up has ended.
     #[non_exhaustive]
@@ -50,7 +55,7 @@ pub enum NodeEvent {
 
 /// An event without its peer, which would keep the node's memory alive.
 pub(super) enum News {
-    Connected,
+    Connected { restarted: bool },
     Disconnected(Option<Error>),
     Lagging(String, Lag),
 }
@@ -80,7 +85,7 @@ impl Events {
         };
         let peer = Peer { node: Handle::guest(shared), route };
         Some(Ok(match news {
-            News::Connected => NodeEvent::Connected { peer },
+            News::Connected { restarted } => NodeEvent::Connected { peer, restarted },
             News::Disconnected(error) => NodeEvent::Disconnected { peer, error },
             News::Lagging(pattern, lag) => NodeEvent::Lagging { peer, pattern, lag },
         }))

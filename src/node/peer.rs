@@ -40,10 +40,13 @@ impl Route {
     }
 }
 
+/// An address, with the QP kind, the worker and the name that are wanted there.
+type Target = (String, QpKind, Option<usize>, Option<String>);
+
 /// The routes that a node has dialled. Each lasts while it has a handle or a connection.
 #[derive(Default)]
 pub(super) struct Routes {
-    by_target: BTreeMap<(String, QpKind, Option<usize>), Weak<Route>>,
+    by_target: BTreeMap<Target, Weak<Route>>,
     made: usize,
     purge_at: usize,
 }
@@ -75,9 +78,10 @@ impl Node {
         self.peer_with(address, ConnectOptions::new().qp(self.0.qp))
     }
 
-    /// Like [`peer`](Self::peer), with a choice of QP kind and of remote worker.
+    /// Like [`peer`](Self::peer), with a choice of QP kind, remote worker and name. Each choice has
+    /// a connection of its own.
     pub fn peer_with(&self, address: impl fmt::Display, options: ConnectOptions) -> Peer {
-        let target = (address.to_string(), options.qp, options.worker);
+        let target = (address.to_string(), options.qp, options.worker, options.peer_name.clone());
         let mut routes = self.0.routes.lock();
         let route = routes.by_target.get(&target).and_then(Weak::upgrade).unwrap_or_else(|| {
             if routes.by_target.len() >= routes.purge_at {

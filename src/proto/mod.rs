@@ -7,6 +7,7 @@ pub(crate) mod grants;
 pub(crate) mod handshake;
 pub(crate) mod lag;
 pub(crate) mod mux;
+pub(crate) mod patience;
 pub(crate) mod reassembly;
 pub(crate) mod reliable;
 pub(crate) mod topic;

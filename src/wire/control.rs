@@ -13,7 +13,7 @@ use crate::Transport;
 
 /// The first bytes in each direction.
 pub(crate) const MAGIC: &[u8; 8] = b"VERBLINE";
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
 
 macro_rules! wire_id {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
@@ -47,6 +47,17 @@ wire_id!(
     /// A transport as a number, so that an offer of a newer one can be passed over.
     TransportCode(u8)
 );
+
+wire_id!(
+    /// Why a session is ended. One that is not known counts as a fault.
+    Cause(u8)
+);
+
+impl Cause {
+    pub const FAULT: Self = Self(0);
+    pub const REFUSED: Self = Self(1);
+    pub const SILENCE: Self = Self(2);
+}
 
 impl From<Transport> for TransportCode {
     fn from(transport: Transport) -> Self {
@@ -88,12 +99,18 @@ impl std::fmt::Display for Escaped<'_> {
     }
 }
 
-/// The dialler's first message, and part of the answer.
+/// The protocol versions that the sender speaks. Both use the highest that they share. Whatever
+/// else a later version changes, its greeting begins with these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Versions {
+    pub oldest: u16,
+    pub newest: u16,
+}
+
+/// The first message of each side.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Greeting {
-    /// The protocol versions that the sender speaks. Both use the highest that they share.
-    pub oldest_version: u16,
-    pub newest_version: u16,
+    pub versions: Versions,
     pub features: u64,
     pub node: NodeId,
     pub nonce: [u64; 2],
@@ -116,16 +133,16 @@ pub(crate) struct OfferedPort {
     pub xrc: bool,
 }
 
-/// The listener's first message.
+/// The listener's proof, for a dialler that has given its own and is admitted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Welcome {
-    pub greeting: Greeting,
     pub listener: ListenerKey,
     /// The listener already has a session with the dialler.
     pub acquainted: bool,
+    pub introduction: Introduction,
 }
 
-/// Every message after the first. The dialler's first one confirms the session.
+/// Every message after the greeting.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Message {
     Heartbeat,
@@ -161,11 +178,19 @@ pub(crate) enum Message {
         transport: TransportCode,
         invitation: Invitation,
     },
-    /// It comes before the sender's first connection, and again if it changes.
+    /// The dialler's proof. Either side sends it again if its address may have changed.
     Introduce(Introduction),
+    Welcome(Welcome),
+    /// The sender refuses or ends the session.
+    Goodbye {
+        cause: Cause,
+        reason: Text,
+    },
+    /// The sender's ports have changed. These replace the offers in its greeting.
+    Offers(Vec<Offer>),
 }
 
-/// What a node says of itself, to peers that it has admitted.
+/// What a node says of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Introduction {
     pub name: Option<Name>,

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use super::Worker;
 use super::node::Parts;
+use crate::admission::Hook;
 use crate::control::ports::open_device;
 use crate::control::thread::ControlThread;
 use crate::environment::System;
 use crate::settings::Settings;
-use crate::{Error, PollMode, SharedKey, Transport};
+use crate::{Applicant, Error, PollMode, SharedKey, Transport};
 
 /// Settings for a node: its workers, and the one sleeping thread that sets up their connections.
 ///
@@ -87,6 +88,31 @@ impl<Threads> Builder<Threads> {
         self
     }
 
+    /// Lets `hook` accept or refuse each peer that wants to connect to this node, after the key has
+    /// been checked. The peer fails as [`Refused`](crate::ErrorKind::Refused), and is told the
+    /// first 400 characters of the reason. A panic refuses too.
+    ///
+    /// It is asked whenever a peer dials, and before a peer that this node dialled may connect
+    /// back. It is not asked for each connection, nor about this node's own dials.
+    ///
+    /// It runs on the control thread, so it must be quick and must not use or drop this node.
+    /// Messages flow while it runs, but set-ups and heartbeats wait: if it takes most of a peer's
+    /// [timeout](Self::peer_timeout), that peer gives this node up.
+    ///
+    /// ```
+    /// let builder = verbline::Node::builder().admit(|peer| match peer.name.as_deref() {
+    ///     Some("billing" | "audit") => Ok(()),
+    ///     _ => Err("only billing and audit may connect".into()),
+    /// });
+    /// ```
+    pub fn admit(
+        mut self,
+        hook: impl Fn(&Applicant) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.admit = Some(Hook(Arc::new(hook)));
+        self
+    }
+
     /// Whether messages sent between two polls may share a packet. The default is on.
     pub fn packing(mut self, on: bool) -> Self {
         self.settings.packing = on;
@@ -133,14 +159,29 @@ impl<Threads> Builder<Threads> {
         self
     }
 
+    /// The most connections that one peer node may make to each worker. The default is three
+    /// quarters of [`max_connections`](Self::max_connections), rounded up.
+    pub fn max_connections_per_peer(mut self, count: usize) -> Self {
+        self.settings.max_connections_per_peer = Some(count);
+        self
+    }
+
+    /// The most peer nodes that may have dialled this one. Each counts until it ends or falls
+    /// silent, with or without connections. The default is 16,384.
+    pub fn max_peers(mut self, count: usize) -> Self {
+        self.settings.max_peers = count;
+        self
+    }
+
     /// How long the handshake may take, and then the proof of the data path. The default is 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.settings.connect_timeout = timeout;
         self
     }
 
-    /// How long a peer node may go without a heartbeat before it counts as lost. Heartbeats do not
-    /// depend on polling. The default is 5 s.
+    /// How long a peer node may go without a heartbeat before it counts as
+    /// [silent](crate::ErrorKind::PeerSilent). Heartbeats do not depend on polling, and time for
+    /// which this process stood still is not counted. The default is 5 s.
     pub fn peer_timeout(mut self, timeout: Duration) -> Self {
         self.settings.peer_timeout = timeout;
         self

@@ -112,9 +112,11 @@ impl Core {
         self.routes.insert(connection, route.id);
         let line = self.lines.entry(route.id).or_insert_with(|| Line::new(&route, since));
         (line.state, line.failure) = (State::Up { connection, since }, None);
-        *route.info.lock() = worker.info(connection).cloned();
+        let info = worker.info(connection);
+        let before = std::mem::replace(&mut *route.info.lock(), info.cloned());
+        let restarted = before.zip(info).is_some_and(|(old, new)| old.peer_node != new.peer_node);
         route.connected.store(true, Ordering::Release);
-        self.shared.events.update(|events| events.push(&route, News::Connected));
+        self.shared.events.update(|events| events.push(&route, News::Connected { restarted }));
         // Each gets its try, so that long calls with no room do not keep short ones waiting.
         let waiting = self.lines.get(&route.id).into_iter().flat_map(|line| line.waiting.keys());
         for ticket in waiting.copied().collect::<Vec<_>>() {

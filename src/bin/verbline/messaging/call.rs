@@ -85,7 +85,7 @@ fn explain(error: &Error, args: &Args) -> Failure {
         ErrorKind::TimedOut => format!(
             "the call to {address} timed out after {timeout:?}{fate}; check the server, or raise --timeout"
         ),
-        ErrorKind::PeerLost | ErrorKind::Aborted | ErrorKind::Closed => {
+        ErrorKind::PeerLost | ErrorKind::PeerSilent | ErrorKind::Aborted | ErrorKind::Closed => {
             format!("no reply from {address}: {error}{fate}; check that the server is running")
         }
         _ => error.to_string(),

@@ -135,7 +135,7 @@ fn explain(error: &Error, args: &Args) -> Failure {
         ErrorKind::Evicted => format!(
             "evicted by {address} for falling behind; read stdout sooner, or use --lag drop-oldest"
         ),
-        ErrorKind::PeerLost | ErrorKind::Aborted => {
+        ErrorKind::PeerLost | ErrorKind::PeerSilent | ErrorKind::Aborted => {
             format!("lost the publisher at {address}: {error}; subscribe again once it is back")
         }
         _ => error.to_string(),

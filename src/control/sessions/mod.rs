@@ -1,19 +1,22 @@
 //! The life of sessions: dialling, the handshake, one per peer node, heartbeats and loss.
 
+mod admission;
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
 use super::Control;
 use super::network::{Ends, SocketId};
 use super::session::{Session, Stage};
 use crate::proto::channel::Side;
-use crate::proto::handshake::{Acquaintance, Handshake};
-use crate::wire::control::{Greeting, ListenerKey, Message, NodeId, VERSION, Welcome};
+use crate::proto::handshake::{Handshake, Opening, Progress, dismissal};
+use crate::proto::patience::Patience;
+use crate::wire::control::{
+    Greeting, Introduction, ListenerKey, Message, NodeId, VERSIONS, Welcome,
+};
 use crate::{Error, ErrorKind};
 
-/// Sockets that have not proven themselves. Beyond this the oldest makes way, so that idle
-/// strangers cannot keep a real peer out.
-const MAX_HANDSHAKES: usize = 512;
-const MAX_SESSIONS: usize = 16_384;
 /// So that one talkative peer cannot hold up the others' heartbeats.
 const MESSAGES_PER_STEP: usize = 32;
 
@@ -35,31 +38,16 @@ impl Control {
         }
         let id = self.new_socket_id();
         self.network.dial(id, address);
-        self.add_session(id, Side::Dialler, Stage::Dialling, None);
+        self.add_session(id, Side::Dialler);
         let route = Route { session: id, listener: None };
         self.routes.insert(address.to_owned(), route);
         route
     }
 
-    pub(super) fn admit_session(&mut self, id: SocketId, ends: Ends, listener: ListenerKey) {
-        if self.sessions.len() >= MAX_SESSIONS {
-            tracing::warn!(peer = %ends.peer, "refused a session: there are {MAX_SESSIONS}");
-            return self.network.close(id);
-        }
-        if self.unproven.len() >= MAX_HANDSHAKES
-            && let Some(oldest) = self.unproven.pop_first()
-        {
-            self.end_session(oldest, &Error::new(ErrorKind::Exhausted, "too many handshakes"));
-        }
-        self.unproven.insert(id);
-        let stage = Stage::Shaking(Handshake::Listening, Some(listener));
-        self.add_session(id, Side::Listener, stage, Some(ends));
-    }
-
-    fn add_session(&mut self, id: SocketId, side: Side, stage: Stage, ends: Option<Ends>) {
-        let timeout = self.settings.connect_timeout;
-        self.sessions.insert(id, Session::new(side, stage, ends, self.now + timeout));
-        self.check_within(timeout);
+    fn add_session(&mut self, id: SocketId, side: Side) {
+        let session = Session::new(side, self.settings.connect_timeout, self.now);
+        self.check_within(session.patience.next_look());
+        self.sessions.insert(id, session);
         self.ready.insert(id);
     }
 
@@ -88,7 +76,7 @@ impl Control {
         match session.stage {
             Stage::Dialling => {
                 let Some(ends) = self.network.dialled(id).transpose()? else { return Ok(false) };
-                self.greet(id, ends);
+                self.greet(id, ends, None);
                 return Ok(true);
             }
             Stage::Shaking(..) => {
@@ -100,12 +88,13 @@ impl Control {
             Stage::Proven(..) => return Ok(false),
             Stage::Established(_) => {
                 if let Some((message, _)) = session.channel.receive()? {
-                    session.deadline = self.now + self.settings.peer_timeout;
+                    session.patience = Patience::new(self.settings.peer_timeout, self.now);
                     return self.obey(id, message).map(|()| true);
                 }
             }
         }
-        self.sessions.get_mut(&id).map_or(Ok(false), |session| session.read(id, &mut *self.network))
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(false) };
+        session.read(id, &mut *self.network, self.now)
     }
 
     fn obey(&mut self, id: SocketId, message: Message) -> Result<(), Error> {
@@ -120,9 +109,12 @@ impl Control {
             }
             Message::XrcOpened { pair, receiver } => self.on_xrc_opened(id, pair, receiver),
             Message::CloseXrc { pair } => self.on_close_xrc(id, pair),
-            Message::Introduce(introduction) => {
-                self.sessions.entry(id).and_modify(|session| session.introduction = introduction);
+            Message::Introduce(introduction) => self.on_introduce(id, introduction)?,
+            Message::Offers(offers) => {
+                self.sessions.entry(id).and_modify(|session| session.replace_offers(offers));
             }
+            Message::Welcome(_) => return Err(Error::protocol("a welcome out of turn")),
+            Message::Goodbye { cause, reason } => return Err(dismissal(cause, &reason)),
             Message::Invite { transport, invitation } => {
                 self.on_invite(id, transport, &invitation)?
             }
@@ -130,10 +122,19 @@ impl Control {
         Ok(())
     }
 
+    fn on_introduce(&mut self, id: SocketId, introduction: Introduction) -> Result<(), Error> {
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
+        // It was admitted, and is insisted on, by that name.
+        if introduction.name != session.introduction.name {
+            return Err(Error::protocol("it changed its name"));
+        }
+        session.introduction = introduction;
+        Ok(())
+    }
+
     fn greeting(&self, ends: Ends) -> Greeting {
         Greeting {
-            oldest_version: VERSION,
-            newest_version: VERSION,
+            versions: VERSIONS,
             features: 0,
             node: self.node,
             nonce: [self.environment.random(), self.environment.random()],
@@ -143,41 +144,49 @@ impl Control {
         }
     }
 
-    fn greet(&mut self, id: SocketId, ends: Ends) {
-        let greeting = self.greeting(ends);
+    fn greet(&mut self, id: SocketId, ends: Ends, listener: Option<ListenerKey>) {
+        let ours = Opening { greeting: self.greeting(ends), introduction: self.introduction(ends) };
         if let Some(session) = self.sessions.get_mut(&id) {
             session.ends = Some(ends);
-            session.stage = Stage::Shaking(Handshake::dial(&mut session.channel, greeting), None);
+            session.stage = Stage::Shaking(Handshake::begin(&mut session.channel, ours), listener);
         }
     }
 
-    /// Returns whether the peer has proven itself.
+    /// Returns whether the handshake has come a step further.
     fn shake(&mut self, id: SocketId) -> Result<bool, Error> {
-        let Some(mut session) = self.sessions.remove(&id) else { return Ok(false) };
-        let outcome = match (&mut session.stage, session.ends) {
-            (Stage::Shaking(handshake, listener), Some(ends)) => {
-                handshake.advance(&mut session.channel, self.settings.key.as_ref(), |peer| {
-                    Welcome {
-                        greeting: self.greeting(ends),
-                        listener: listener.unwrap_or(ListenerKey(0)),
-                        acquainted: self.by_node.contains_key(&peer.node),
-                    }
-                })
-            }
-            _ => Ok(None),
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(false) };
+        let (Stage::Shaking(handshake, listener), Some(ends)) = (&mut session.stage, session.ends)
+        else {
+            return Ok(false);
         };
-        let side = session.channel.side();
-        let session = self.sessions.entry(id).or_insert(session);
-        let Some(acquaintance) = outcome? else { return Ok(false) };
-        let node = acquaintance.peer.node;
-        if side == Side::Listener {
-            self.establish(id, acquaintance.peer);
-            self.introduce(id);
-        } else {
-            session.stage = Stage::Proven(Box::new(acquaintance), self.now + LONGEST_YIELD);
-            self.undecided.insert(id);
+        let listener = listener.unwrap_or(ListenerKey(0));
+        match handshake.advance(&mut session.channel, self.settings.key.as_ref())? {
+            None => return Ok(false),
+            Some(Progress::Applied(peer, introduction)) => {
+                session.introduction = introduction;
+                let acquainted = self.by_node.contains_key(&peer.node);
+                // A peer that has a session already will give this one up.
+                if !acquainted {
+                    self.check_room_for_peer()?;
+                }
+                self.admit(id, peer.node).map_err(|why| Error::new(ErrorKind::Refused, why))?;
+                let introduction = self.introduction(ends);
+                self.tell(id, &Message::Welcome(Welcome { listener, acquainted, introduction }));
+            }
+            Some(Progress::Welcomed(peer, welcome)) => {
+                let node = peer.node;
+                session.introduction = welcome.introduction.clone();
+                session.stage = Stage::Proven(Box::new((peer, welcome)), self.now + LONGEST_YIELD);
+                self.undecided.insert(id);
+                self.decide_sessions_with(node);
+            }
+            Some(Progress::Confirmed(peer)) => {
+                let node = peer.node;
+                self.check_room_for_peer()?;
+                self.establish(id, peer);
+                self.decide_sessions_with(node);
+            }
         }
-        self.decide_sessions_with(node);
         Ok(true)
     }
 
@@ -189,11 +198,12 @@ impl Control {
             self.by_node.entry(peer.node).or_insert(id);
         }
         session.stage = Stage::Established(peer);
-        session.deadline = self.now + self.settings.peer_timeout;
+        session.patience = Patience::new(self.settings.peer_timeout, self.now);
+        session.last_heartbeat = self.now;
         let interval = session.heartbeat_interval().unwrap_or_default();
-        session.next_heartbeat = self.now + interval;
+        let next = interval.min(session.patience.next_look());
         self.unproven.remove(&id);
-        self.check_within(interval.min(self.settings.peer_timeout));
+        self.check_within(next);
     }
 
     /// Keeps one session for each peer node, even when both sides dial at once.
@@ -207,7 +217,7 @@ impl Control {
             else {
                 continue;
             };
-            let Acquaintance { peer, welcome } = (**known).clone();
+            let (peer, welcome) = (**known).clone();
             let patience = until.saturating_duration_since(self.now);
             let yields = node != self.node
                 && !patience.is_zero()
@@ -240,38 +250,38 @@ impl Control {
 
     fn is_being_dialled_by(&self, node: NodeId) -> bool {
         let mut unproven = self.unproven.iter().filter_map(|id| self.sessions.get(id));
-        unproven.any(|session| claimed_node(session) == Some(node))
+        unproven.any(|session| session.claimed_node() == Some(node))
     }
 
     /// Sends due heartbeats and ends silent sessions.
     pub(super) fn check_sessions(&mut self) {
         let undecided = self.undecided.iter().filter_map(|id| self.sessions.get(id));
-        for node in undecided.filter_map(claimed_node).collect::<Vec<_>>() {
+        for node in undecided.filter_map(Session::claimed_node).collect::<Vec<_>>() {
             self.decide_sessions_with(node);
         }
         for id in self.sessions.keys().copied().collect::<Vec<_>>() {
-            if self.sessions.get(&id).is_some_and(|session| session.deadline <= self.now) {
-                // If it was this process that stood still, the peer's heartbeats are waiting.
+            let now = self.now;
+            if self.sessions.get_mut(&id).is_some_and(|it| it.patience.has_run_out(now)) {
+                // A sign of life may have come since the sockets were last polled.
                 self.serve_session(id);
             }
             let Some(session) = self.sessions.get_mut(&id) else { continue };
-            if session.deadline <= self.now {
+            if session.patience.has_run_out(now) {
                 let error =
                     session.timed_out(self.settings.connect_timeout, self.settings.peer_timeout);
                 self.end_session(id, &error);
                 continue;
             }
-            let mut next = session.deadline;
+            let mut next = session.patience.next_look();
             if let Some(interval) = session.heartbeat_interval() {
                 // A little early, so that many sessions come to share one wake-up.
-                if session.next_heartbeat <= self.now + interval / 2 {
-                    session.next_heartbeat = self.now + interval;
-                    session.channel.send(&Message::Heartbeat);
+                if now - session.last_heartbeat >= interval / 2 {
+                    session.send_heartbeat(now);
                     self.unwritten.insert(id);
                 }
-                next = next.min(session.next_heartbeat);
+                next = next.min(session.last_heartbeat + interval - now);
             }
-            self.check_within(next - self.now);
+            self.check_within(next);
         }
     }
 
@@ -287,8 +297,15 @@ impl Control {
 
     pub(super) fn end_session(&mut self, id: SocketId, error: &Error) {
         let Some(mut session) = self.sessions.remove(&id) else { return };
-        tracing::debug!(peer = ?session.ends.map(|ends| ends.peer), %error, "session ended");
-        // A refused dialler learns why from the welcome, which may not have left yet.
+        let peer = session.ends.map(|ends| ends.peer);
+        match (session.channel.side(), error.kind()) {
+            // No connection exists that could report it.
+            (Side::Listener, ErrorKind::Refused | ErrorKind::Unauthenticated) => {
+                tracing::warn!(?peer, %error, "refused a peer");
+            }
+            _ => tracing::debug!(?peer, %error, "session ended"),
+        }
+        session.say_goodbye(error);
         let _ = session.write(id, &mut *self.network);
         self.network.close(id);
         self.unproven.remove(&id);
@@ -297,20 +314,12 @@ impl Control {
         self.by_node.retain(|_, session| *session != id);
         self.fail_connections_of(id, error);
         self.retire_xrc_senders_of(id);
-        let claimed = claimed_node(&session);
+        let claimed = session.claimed_node();
         for (port, qp) in session.xrc_receivers.into_values() {
             self.retire_xrc_receiver(port, qp);
         }
         if let Some(node) = claimed {
             self.decide_sessions_with(node);
         }
-    }
-}
-
-fn claimed_node(session: &Session) -> Option<NodeId> {
-    match &session.stage {
-        Stage::Shaking(handshake, _) => handshake.claimed_peer().map(|peer| peer.node),
-        Stage::Proven(known, _) => Some(known.peer.node),
-        _ => None,
     }
 }
