@@ -241,14 +241,15 @@ impl Worker {
             }
             _ => {}
         }
-        self.device_events.push_back((port, kind));
+        let worker = context.and_then(|context| Owner::of(context).worker);
+        let device = &self.outlets.ports[port.0].name;
+        self.device_events.push_back(DeviceEvent::reported(device, worker, kind));
     }
 
     #[cold]
     pub(super) fn report_device_events(&mut self, handler: &mut impl Handler) {
-        while let Some((port, kind)) = self.device_events.pop_front() {
-            let device = self.outlets.ports[port.0].name.clone();
-            handler(self, Event::Device(DeviceEvent { device: &device, kind }));
+        while let Some(event) = self.device_events.pop_front() {
+            handler(self, Event::Device(event));
         }
     }
 

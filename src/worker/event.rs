@@ -1,11 +1,10 @@
 //! What a worker tells the program.
 
-use std::fmt;
 use std::time::Duration;
 
-use verbline_transport::device::EventKind;
-
-use super::{BatchId, CallId, ConnectionId, DatagramAddress, StreamId, SubscriptionId, TopicId};
+use super::{
+    BatchId, CallId, ConnectionId, DatagramAddress, DeviceEvent, StreamId, SubscriptionId, TopicId,
+};
 use crate::{BatchError, Error, Lag, Metadata};
 
 /// Something that happened on a [`Worker`](crate::Worker). What it borrows is lent until the
@@ -218,31 +217,6 @@ pub enum Event<'a> {
         /// Why.
         error: &'a Error,
     },
-    /// A device reported something. Connections that it breaks are closed with their own events.
-    Device(DeviceEvent<'a>),
-}
-
-/// An asynchronous event from a device, such as a port going down. It displays as one line.
-#[derive(Clone, Copy, Debug)]
-pub struct DeviceEvent<'a> {
-    pub(super) device: &'a str,
-    pub(super) kind: EventKind,
-}
-
-impl DeviceEvent<'_> {
-    /// The device's name.
-    pub fn device(&self) -> &str {
-        self.device
-    }
-
-    /// The event's `ibv_event_type`.
-    pub fn code(&self) -> u32 {
-        self.kind.code()
-    }
-}
-
-impl fmt::Display for DeviceEvent<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.device, self.kind)
-    }
+    /// A device reported something, or is being rebuilt. Connections that it breaks are closed with their own events.
+    Device(DeviceEvent),
 }

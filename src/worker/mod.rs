@@ -12,6 +12,7 @@ mod datagram;
 mod datagram_address;
 mod datagram_routes;
 mod datagram_send;
+mod device_event;
 mod event;
 mod fallback;
 mod frames;
@@ -50,7 +51,6 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use core_affinity::CoreId;
-use verbline_transport::device::EventKind;
 use verbline_transport::queue::Sweep;
 
 use self::agenda::Agenda;
@@ -60,7 +60,9 @@ use self::connection::{Connection, Connections};
 use self::datagram::Datagrams;
 pub use self::datagram_address::DatagramAddress;
 pub use self::datagram_send::SendToError;
-pub use self::event::{DeviceEvent, Event};
+#[allow(unused_imports)]
+pub use self::device_event::{DeviceEvent, DeviceEventKind};
+pub use self::event::Event;
 pub use self::ids::{CallId, ConnectionId, StreamId, SubscriptionId, TopicId};
 use self::multicast::Multicast;
 use self::node::Node;
@@ -132,7 +134,7 @@ pub struct Worker {
     qps: BTreeMap<Serial, HeldQp>,
     /// Retired XRC receive QPs, each held until the CQ has been emptied.
     sweeps: Vec<(PortIndex, Sweep, Hold)>,
-    device_events: VecDeque<(PortIndex, EventKind)>,
+    device_events: VecDeque<DeviceEvent>,
     datagrams: Datagrams,
     batches: Batches,
     stray_packets: u64,

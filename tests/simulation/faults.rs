@@ -75,7 +75,7 @@ fn harmless_events_are_shown_to_the_program_and_close_nothing() {
         let mut shown = Vec::new();
         world.worker(far.0).poll(|_, event| {
             if let Event::Device(event) = event {
-                shown.push(event.code());
+                shown.extend(event.code());
             }
         });
         assert_eq!(shown, [code]);
