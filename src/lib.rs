@@ -57,7 +57,7 @@ pub use options::{CallOptions, Lag, SubscribeOptions};
 pub use region::{Access, Batch, BatchError, Descriptor, ReadGuard, Region, WriteGuard};
 pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
 pub use worker::{BatchId, Grant};
-pub use worker::{Builder, ConnectionId, DeviceEvent, Event, Stats, Worker};
+pub use worker::{Builder, ConnectionId, DeviceEvent, DeviceEventKind, Event, Stats, Worker};
 pub use worker::{CallId, StreamId, SubscriptionId, TopicId};
 pub use worker::{DatagramAddress, SendToError};
 

@@ -70,7 +70,6 @@ impl Control {
     }
 
     /// Once the connection's session is established, and before the peer hears of it.
-    #[expect(dead_code)]
     pub(super) fn check_peer_name(&mut self, connection: &Connection) -> Result<(), Error> {
         let session = self.sessions.get(&connection.session);
         let name = session.and_then(|session| session.introduction.name.as_deref());

@@ -43,8 +43,11 @@ impl Control {
             choice.skipped.push((failed, format!("it was tried and failed: {why}")));
             choice.port = next;
         }
-        let options =
-            ConnectOptions { worker: *worker, ..ConnectOptions::new().qp(connection.kind) };
+        let options = ConnectOptions {
+            qp: connection.kind,
+            worker: *worker,
+            peer_name: connection.peer_name.clone(),
+        };
         let (owner, token, address) = (connection.worker, *token, address.clone());
         self.say_farewell(old, Farewell::new(why, 0));
         self.remove_connection(old);

@@ -14,7 +14,7 @@ use crate::proto::channel::{Channel, Side};
 use crate::proto::handshake::Handshake;
 use crate::proto::patience::Patience;
 use crate::wire::control::{Cause, ConnectionNumber, Greeting, Introduction, ListenerKey, Message};
-use crate::wire::control::{NodeId, Offer, Text, Welcome, WorkerIndex, XrcPair};
+use crate::wire::control::{NodeId, Text, Welcome, WorkerIndex, XrcPair};
 use crate::{Error, ErrorKind, QpKind};
 
 /// Far more than the requests of a full connection table: only a peer that does not read gets here.
@@ -77,13 +77,6 @@ impl Session {
         match &self.stage {
             Stage::Established(peer) => Some((peer, self.ends?)),
             _ => None,
-        }
-    }
-
-    pub fn replace_offers(&mut self, offers: Vec<Offer>) {
-        if let Stage::Established(peer) = &mut self.stage {
-            peer.offers = offers;
-            self.choices.clear();
         }
     }
 

@@ -68,7 +68,7 @@ impl Control {
         (connection.port, connection.skipped) = (choice.port, choice.skipped);
         connection.has_fallback = choice.fallback.is_some();
         (connection.listener, connection.stage) = (route.listener, Stage::AwaitingQp);
-        Ok(())
+        self.check_peer_name(connection)
     }
 
     /// The port for a transport that the peer has named, as it would reach that peer.

@@ -1,4 +1,4 @@
-//! What a node tells a program that wants to know about its peers.
+//! What a node tells a program that wants to know about its peers and devices.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::peer::Route;
 use super::shared::{Handle, Shared};
 use super::{Node, Operation, Peer};
-use crate::{Error, Lag};
+use crate::{DeviceEvent, Error, Lag};
 
 const MOST_KEPT: usize = 1024;
 
@@ -45,6 +45,9 @@ pub enum NodeEvent {
         /// What it asked to happen.
         lag: Lag,
     },
+    /// A device reported something, or has been rebuilt. Connections that it breaks have events of
+    /// their own.
+    Device(DeviceEvent),
     /// Events were dropped, because 1,024 were waiting.
     #[non_exhaustive]
     Missed {
@@ -60,28 +63,43 @@ pub(super) enum News {
     Lagging(String, Lag),
 }
 
+enum Waiting {
+    Peer(Arc<Route>, News),
+    Device(DeviceEvent),
+}
+
 #[derive(Default)]
 pub(super) struct Events {
-    waiting: VecDeque<(Arc<Route>, News)>,
+    waiting: VecDeque<Waiting>,
     missed: u64,
     pub closed: bool,
 }
 
 impl Events {
     pub fn push(&mut self, route: &Arc<Route>, news: News) {
+        self.keep(Waiting::Peer(Arc::clone(route), news));
+    }
+
+    pub fn push_device_event(&mut self, event: DeviceEvent) {
+        self.keep(Waiting::Device(event));
+    }
+
+    fn keep(&mut self, event: Waiting) {
         if self.waiting.len() == MOST_KEPT {
             self.waiting.pop_front();
             self.missed += 1;
         }
-        self.waiting.push_back((Arc::clone(route), news));
+        self.waiting.push_back(event);
     }
 
     fn take(&mut self, shared: &Arc<Shared>) -> Option<Result<NodeEvent, Error>> {
         if self.missed > 0 {
             return Some(Ok(NodeEvent::Missed { count: std::mem::take(&mut self.missed) }));
         }
-        let Some((route, news)) = self.waiting.pop_front() else {
-            return self.closed.then(|| Err(Error::shut_down()));
+        let (route, news) = match self.waiting.pop_front() {
+            Some(Waiting::Peer(route, news)) => (route, news),
+            Some(Waiting::Device(event)) => return Some(Ok(NodeEvent::Device(event))),
+            None => return self.closed.then(|| Err(Error::shut_down())),
         };
         let peer = Peer { node: Handle::guest(shared), route };
         Some(Ok(match news {

@@ -152,7 +152,6 @@ fn a_peer_that_was_dialled_cannot_connect_back_past_the_hook() {
         let (mut guarded, mut other) = (guarded.build().unwrap(), worker());
         let ours = guarded.connect(other.listen("127.0.0.1:0").unwrap()).unwrap();
         next_outcome(&mut guarded, &mut [&mut other]).unwrap();
-        next_outcome(&mut other, &mut []).unwrap();
         other.connect(guarded.listen("127.0.0.1:0").unwrap()).unwrap();
         let error = next_outcome(&mut other, &mut [&mut guarded]).unwrap_err();
         assert!(error.to_string().ends_with("the peer refused: never"), "{error}");

@@ -76,7 +76,7 @@ fn a_silent_peer_is_reported_lost_on_both_sides_within_the_timeout_whether_idle_
             // A QP that is sending runs out of retries first.
             let by_qp =
                 busy && error.to_string().ends_with("the peer's device did not acknowledge");
-            assert!(by_qp || error.kind() == ErrorKind::PeerLost, "{qp}: {error}");
+            assert!(by_qp || error.kind() == ErrorKind::PeerSilent, "{qp}: {error}");
         }
         let waited = world.elapsed() - start;
         assert!((3000..=6500).contains(&waited.as_millis()), "{qp}: {waited:?}");

@@ -110,9 +110,7 @@ impl Control {
             Message::XrcOpened { pair, receiver } => self.on_xrc_opened(id, pair, receiver),
             Message::CloseXrc { pair } => self.on_close_xrc(id, pair),
             Message::Introduce(introduction) => self.on_introduce(id, introduction)?,
-            Message::Offers(offers) => {
-                self.sessions.entry(id).and_modify(|session| session.replace_offers(offers));
-            }
+            Message::Offers(offers) => self.on_offers(id, offers),
             Message::Welcome(_) => return Err(Error::protocol("a welcome out of turn")),
             Message::Goodbye { cause, reason } => return Err(dismissal(cause, &reason)),
             Message::Invite { transport, invitation } => {

@@ -27,7 +27,7 @@ use super::shared::Shared;
 use super::watched::Watched;
 use crate::proto::lag::Entry;
 use crate::wire::name::Name;
-use crate::{BatchError, BatchId};
+use crate::{BatchError, BatchId, DeviceEvent, DeviceEventKind};
 use crate::{CallId, ConnectionId, Event, StreamId, SubscriptionId, Worker};
 
 /// So that busy handles cannot keep a worker from being polled.
@@ -241,7 +241,21 @@ impl Core {
             Event::Transferred { batch, result } => self.on_transferred(batch, result),
             Event::Notice { connection, payload } => self.on_notice(worker, connection, payload),
             Event::Unbound { .. } => self.rejoin(worker),
-            Event::Datagram { .. } | Event::Device(_) => {}
+            Event::Device(event) => self.on_device_event(worker, event),
+            Event::Datagram { .. } => {}
+        }
+    }
+
+    #[cold]
+    fn on_device_event(&mut self, worker: &mut Worker, event: DeviceEvent) {
+        use DeviceEventKind::{AddressChanged, PortUp, Rebuilt};
+        // Joining cannot succeed while the device is away.
+        if matches!(event.kind(), PortUp | AddressChanged | Rebuilt) {
+            self.rejoin(worker);
+        }
+        // Every reactor hears of what concerns them all.
+        if event.worker().is_some() || self.index == 0 {
+            self.shared.events.update(|events| events.push_device_event(event));
         }
     }
 

@@ -136,7 +136,7 @@ impl Peers {
                     warn(format_args!("lost the {role} at {address}: {error}"));
                 }
             }
-            Event::Device(event) => warn(event),
+            Event::Device(ref event) => warn(event),
             _ => {}
         }
     }
