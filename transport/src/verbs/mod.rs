@@ -22,6 +22,8 @@ mod owned;
 mod port;
 mod qp;
 mod srq;
+#[cfg(test)]
+mod tests;
 mod xrc;
 
 use std::sync::Arc;
