@@ -13,7 +13,7 @@ const MAX_LEN: usize = 4096;
 
 /// A secret that both ends of a connection must hold. It authenticates; it does not encrypt.
 ///
-/// Make it random. Anyone who can reach a listener can test guesses at its key offline.
+/// Make it random. Whoever sees a handshake, or is dialled, can test guesses at it offline.
 #[derive(Clone)]
 pub struct SharedKey(Arc<[u8]>);
 

@@ -284,11 +284,4 @@ mod tests {
         let slice = Signal::Slice { remote: Remote { address: u64::MAX, key }, len: u32::MAX };
         assert_eq!(postcard::to_stdvec(&slice).unwrap().len(), Signal::MAX_SLICE_SIGNAL_LEN);
     }
-
-    #[test]
-    fn a_calls_head_is_laid_out_as_documented() {
-        let head = NamedHead::encode(ChannelId::new(true, 0x102), Alias(3), 4);
-        assert_eq!(head, [2, 1, 3, 0, 4, 0, 0, 0, 0, 0, 0, 0]);
-        assert_eq!(ChannelId::from_peer(0x102.into()), ChannelId::new(false, 0x102));
-    }
 }

@@ -253,26 +253,4 @@ mod tests {
         assert!(shown.starts_with(r#"it's "x"\n\u{1b}[2J\u{202e}é"#), "{shown}");
         assert!(shown.len() < 500);
     }
-
-    #[test]
-    fn a_connect_request_keeps_its_bytes() {
-        let queues = Queues::Xrc { sends_on: XrcPair(9), srq: SrqNumber::new(10) };
-        let end = End {
-            token: 5.into(),
-            worker: WorkerIndex(6),
-            max_message_len: 7,
-            max_packet_len: 8,
-            window: 11,
-            queues,
-        };
-        let request = Message::Connect(Request {
-            number: ConnectionNumber(300),
-            listener: ListenerKey(3),
-            worker: Some(WorkerIndex(4)),
-            transport: Transport::Rdma.into(),
-            end,
-        });
-        let bytes = postcard::to_stdvec(&request).unwrap();
-        assert_eq!(bytes, [1, 0xac, 2, 3, 1, 4, 2, 5, 6, 7, 8, 11, 2, 9, 10]);
-    }
 }

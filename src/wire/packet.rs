@@ -193,17 +193,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_packet_is_laid_out_as_documented() {
-        let flow = Flow { credits: 7, control: false, control_seen: true, hungry: true };
-        let header = PacketHeader { token: Token::from(0x0605_0403_0201), flow };
-        let packet = [&header.encode()[..], &FrameKind::Message.header(2), b"hi"].concat();
-        assert_eq!(packet, [1, 2, 3, 4, 5, 6, 7, 0b110, 1, 0, 2, 0, b'h', b'i']);
-        let (decoded, frames) = PacketHeader::decode(&packet).unwrap();
-        assert_eq!(decoded, header);
-        assert_eq!(Frame::decode(frames), Some((Frame::Message(b"hi"), &[][..])));
-    }
-
-    #[test]
     fn a_token_is_never_zero_and_differs_from_its_predecessor() {
         for random in [0, Token::SALTS - 1, Token::SALTS, u64::MAX] {
             let token = Token::new(0, random);

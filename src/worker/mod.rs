@@ -17,6 +17,8 @@ mod event;
 mod fallback;
 mod frames;
 mod ids;
+#[cfg(test)]
+mod intruder_tests;
 mod link;
 mod link_repair;
 mod long;
