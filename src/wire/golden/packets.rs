@@ -46,7 +46,11 @@ fn frames() {
     let channel = |kind, bytes| (kind, bytes, Frame::Channel(kind, b"hi"));
     for (kind, bytes, frame) in [
         (Message, "0100 0200 6869", Frame::Message(b"hi")),
-        (FirstFragment, "0200 0500 02010000 68", Frame::FirstFragment { total_len: 258, bytes: b"h" }),
+        (
+            FirstFragment,
+            "0200 0500 02010000 68",
+            Frame::FirstFragment { total_len: 258, bytes: b"h" },
+        ),
         (Fragment, "0300 0200 6869", Frame::Fragment(b"hi")),
         (Close, "0400 0000", Frame::Close),
         (ReturnCredits, "0500 0100 09", Frame::ReturnCredits(9)),

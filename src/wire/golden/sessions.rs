@@ -9,13 +9,25 @@ use crate::proto::handshake::{Handshake, Opening, Progress};
 use crate::wire::control::*;
 use crate::{SharedKey, Transport};
 
-const ADDRESS: Address =
-    Address { link_layer: LinkLayer::Ethernet, lid: Lid(2), gid: Gid([3; 16]), requires_grh: false };
+const ADDRESS: Address = Address {
+    link_layer: LinkLayer::Ethernet,
+    lid: Lid(2),
+    gid: Gid([3; 16]),
+    requires_grh: false,
+};
 const ADDRESS_BYTES: &str = "01 02 03030303030303030303030303030303 00";
 
 fn greeting(node: u64, has_key: bool, offers: Vec<Offer>) -> Greeting {
     let (node, nonce) = (NodeId([node, 3]), [4, 5]);
-    Greeting { versions: VERSIONS, features: 0, node, nonce, has_key, peer_timeout_ms: 5000, offers }
+    Greeting {
+        versions: VERSIONS,
+        features: 0,
+        node,
+        nonce,
+        has_key,
+        peer_timeout_ms: 5000,
+        offers,
+    }
 }
 
 #[test]
@@ -47,7 +59,8 @@ fn messages_about_the_session() {
 #[test]
 fn messages_about_connections() {
     let (number, pair, transport) = (ConnectionNumber(300), XrcPair(9), Transport::Tcp.into());
-    let qp = QpEnd { address: ADDRESS, mtu: Mtu::B4096, qp: 5.into(), psn: 6.into(), max_reads: 200 };
+    let qp =
+        QpEnd { address: ADDRESS, mtu: Mtu::B4096, qp: 5.into(), psn: 6.into(), max_reads: 200 };
     let qp_bytes = format!("{ADDRESS_BYTES} 04 05 06 c8");
     let ud = Queues::Ud { address: ADDRESS, mtu: Mtu::B1024, qp: 5.into(), first_sequence: 6 };
     for (queues, bytes) in [
@@ -97,9 +110,11 @@ fn handshake(key: Option<&SharedKey>) -> [Vec<u8>; 2] {
         sent[from].extend(bytes);
         let answer = match handshake.advance(channel, key).unwrap() {
             None => continue,
-            Some(Progress::Applied(_, introduction)) => {
-                Message::Welcome(Welcome { listener: ListenerKey(7), acquainted: false, introduction })
-            }
+            Some(Progress::Applied(_, introduction)) => Message::Welcome(Welcome {
+                listener: ListenerKey(7),
+                acquainted: false,
+                introduction,
+            }),
             Some(Progress::Welcomed(..)) => Message::Heartbeat,
             Some(Progress::Confirmed(_)) => return sent,
         };
