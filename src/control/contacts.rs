@@ -23,7 +23,7 @@ impl Control {
         let contact = match session.contacts.entry(port) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let device = &self.ports.get(port).device;
+                let device = self.ports.get(port).device()?;
                 unknown.insert(device.meet(ends.local, ends.peer).map_err(Error::device)?)
             }
         };

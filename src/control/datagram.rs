@@ -39,8 +39,10 @@ impl Control {
         })?;
         self.check_datagrams_allowed(transport)?;
         self.retire_failed_qps();
-        let local = self.ports.get(port).device.local_port(None).map_err(Error::device)?;
-        Ok((port, self.lease(Place { worker, port }, QpKind::Ud, NO_SESSION, local)?))
+        let local = self.ports.get(port).device()?.local_port(None).map_err(Error::device)?;
+        let lease = self.lease(Place { worker, port }, QpKind::Ud, NO_SESSION, local)?;
+        self.note_datagrams(&lease);
+        Ok((port, lease))
     }
 
     fn check_datagrams_allowed(&self, transport: Transport) -> Result<(), Error> {
@@ -85,7 +87,7 @@ impl Control {
 
     fn look_up(&mut self, lookup: Lookup) -> Result<Arc<Ah>, Error> {
         let Lookup { worker, port, local, remote } = lookup;
-        self.ports.get(port).device.check_reach(&local, &remote).map_err(Error::device)?;
-        self.address_handle(Place { worker, port }, local.path_to(&remote))
+        self.ports.get(port).device()?.check_reach(&local, &remote).map_err(Error::device)?;
+        self.address_handle(Place { worker, port }, &local, &remote)
     }
 }

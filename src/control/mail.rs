@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use verbline_transport::device::{Address, AsyncEvent, EventContext, QpNumber, QueuePair};
-use verbline_transport::queue::{Ah, Destination, Qp, Srq};
+use verbline_transport::queue::{Ah, Destination, Qp, Queue, Srq};
 use verbline_transport::{Mailbox, Signal};
 
 use super::Lease;
@@ -100,6 +100,10 @@ pub(crate) enum Request {
     Detached { serial: Serial },
     /// A shared QP has failed, and must not be given to new connections.
     QpFailed { qp: Serial },
+    /// The worker's queue has broken down, and it is ending the connections there.
+    QueueFailed { worker: WorkerIndex, port: PortIndex, why: Error },
+    /// They have ended: destroy this, and make another.
+    Rebuild { worker: WorkerIndex, port: PortIndex, remains: Box<Queue> },
     /// Every worker has read what this retired XRC receive QP had taken.
     StopXrcReceiver { port: PortIndex, qp: Arc<dyn QueuePair> },
     /// Raw datagrams wait for an address handle.
@@ -138,10 +142,26 @@ pub(crate) enum Mail {
         serial: Serial,
         error: Error,
     },
-    /// Drain this shared QP: it has no users left, or no peer.
+    /// Drain this shared QP: it has no users left, or is of no use to them.
     Retire {
         qp: Serial,
         handle: Arc<Qp>,
+        cause: String,
+    },
+    /// The answer to [`Request::Rebuild`], with the device's name.
+    Rebuilt {
+        port: PortIndex,
+        name: String,
+        queue: Box<Queue>,
+    },
+    /// That answer will be late.
+    RebuildFailed {
+        port: PortIndex,
+        error: Error,
+    },
+    /// A better transport than this dialled connection's now reaches its peer.
+    Outranked {
+        serial: Serial,
     },
     /// Dispose of this hold on an XRC receive QP once all that has arrived has been handled.
     Sweep {

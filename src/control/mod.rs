@@ -7,6 +7,7 @@
 mod connections;
 mod contacts;
 pub(crate) mod datagram;
+mod events;
 mod fallback;
 mod listeners;
 pub(crate) mod mail;
@@ -14,40 +15,43 @@ pub(crate) mod network;
 pub(crate) mod ports;
 mod queues;
 mod readdress;
+mod rebuild;
+mod resolve;
 mod session;
 mod sessions;
 mod setup;
 pub(crate) mod tcp;
 pub(crate) mod thread;
+mod xrc_receivers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use verbline_transport::device::{AsyncEvent, EventKind, QueuePair};
+use verbline_transport::device::{Gid, QueuePair};
 use verbline_transport::queue::{Event, Queue, Supplier};
 
 use self::connections::Connection;
 pub(crate) use self::connections::WORKER_DROPPED;
 use self::listeners::Listener;
 pub(crate) use self::listeners::too_many_connections;
-use self::mail::{Inbox, Mail, Owner, PortIndex, Request, Serial, Serials};
+use self::mail::{Inbox, Mail, PortIndex, Request, Serial, Serials};
 use self::network::{Network, SocketId};
 use self::ports::Ports;
 pub(crate) use self::queues::Lease;
-use self::queues::{SharedQp, Sharers, Stock};
+use self::queues::{Place, SharedQp, Sharers, Stock};
+use self::rebuild::Outage;
 use self::session::Session;
 use self::sessions::Route;
-use crate::QpKind;
+use self::xrc_receivers::XrcReceiver;
 use crate::environment::Environment;
 use crate::settings::Settings;
 use crate::wire::control::{NodeId, WorkerIndex};
+use crate::{Error, QpKind};
 
 /// Each of these may create or destroy a QP, which takes milliseconds on an adapter, and
 /// heartbeats must go out in between.
 const SLOW_JOBS_PER_STEP: usize = 16;
-/// Events that no QP depends on are dropped for a worker that is this far behind.
-const MAX_MAIL_FOR_NEWS: usize = 4096;
 const ORPHAN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// One worker, as the control plane knows it.
@@ -103,13 +107,22 @@ pub(crate) struct Control {
     runnable: BTreeSet<Serial>,
     shared_qps: BTreeMap<Sharers, SharedQp>,
     lookups: VecDeque<datagram::Lookup>,
+    xrc_receivers: BTreeMap<Serial, XrcReceiver>,
     retired_xrc_receivers: Vec<Weak<dyn QueuePair>>,
     workers: Vec<WorkerLink>,
     /// Queues of dropped workers that XRC senders may still write to.
-    orphans: Vec<Queue>,
+    orphans: Vec<(PortIndex, Queue)>,
     /// What dropped workers have left, and until when it is kept.
     bequests: Vec<(Instant, Box<dyn Send>)>,
     ports: Ports,
+
+    outages: BTreeMap<Place, Outage>,
+    /// Sessions whose peers have yet to hear that the ports have changed.
+    uninformed: BTreeSet<SocketId>,
+    /// Connections whose workers have been told of a better transport.
+    outranked: BTreeSet<Serial>,
+    /// Addresses that were waited for in vain, and until when they are not tried.
+    silent: BTreeMap<Gid, (Instant, Error)>,
 }
 
 impl Control {
@@ -143,6 +156,11 @@ impl Control {
             orphans: Vec::new(),
             bequests: Vec::new(),
             ports,
+            xrc_receivers: BTreeMap::new(),
+            outages: BTreeMap::new(),
+            uninformed: BTreeSet::new(),
+            outranked: BTreeSet::new(),
+            silent: BTreeMap::new(),
         }
     }
 
@@ -166,9 +184,11 @@ impl Control {
         let link = &mut self.workers[usize::from(worker.0)];
         link.stopped = true;
         drop(link.inbox.mailbox.take());
-        let reachable_by_xrc =
-            queues.zip(&link.stocks).filter(|(_, stock)| stock.has_srq(QpKind::Xrc));
-        self.orphans.extend(reachable_by_xrc.map(|(queue, _)| queue));
+        let reachable_by_xrc = (0..)
+            .map(PortIndex)
+            .zip(queues)
+            .filter(|(port, _)| link.stocks[port.0].has_srq(QpKind::Xrc));
+        self.orphans.extend(reachable_by_xrc);
         // What it said before it went comes first: a clean close must not turn into an abort.
         self.obey_workers(usize::MAX);
         self.stop_listening(worker);
@@ -192,6 +212,7 @@ impl Control {
                 self.serve_session(id);
             }
         }
+        self.inform_peers();
         for _ in 0..SLOW_JOBS_PER_STEP {
             let Some(serial) = self.runnable.pop_first() else { break };
             self.advance_connection(serial);
@@ -219,6 +240,12 @@ impl Control {
                 Request::FallBack { old, new, why } => self.fall_back(old, new, &why),
                 Request::Detached { serial } => self.remove_connection(serial),
                 Request::QpFailed { qp } => self.on_qp_failed(qp),
+                Request::QueueFailed { worker, port, why } => {
+                    self.on_queue_failed(Place { worker, port }, &why);
+                }
+                Request::Rebuild { worker, port, remains } => {
+                    self.on_dismantled(Place { worker, port }, remains);
+                }
                 Request::StopXrcReceiver { port, qp } => self.stop_xrc_receiver(port, qp),
                 Request::Resolve(lookup) => self.lookups.push_back(lookup),
                 Request::Release(lease) => self.release(lease),
@@ -231,52 +258,13 @@ impl Control {
         }
     }
 
-    fn read_device_events(&mut self) {
-        for port in (0..self.ports.open.len()).map(PortIndex) {
-            while !self.ports.get(port).failed {
-                match self.ports.get(port).device.next_event() {
-                    Ok(Some(event)) => self.route_event(port, event),
-                    Ok(None) => break,
-                    Err(error) => {
-                        tracing::warn!(%error, "a device's events cannot be read");
-                        self.route_event(
-                            port,
-                            AsyncEvent { kind: EventKind::DeviceFatal, context: None },
-                        );
-                        self.ports.open[port.0].failed = true;
-                    }
-                }
-            }
-        }
-    }
-
-    fn route_event(&mut self, port: PortIndex, event: AsyncEvent) {
-        let owner = event.context.map(Owner::of).and_then(|owner| owner.worker);
-        if event.kind != EventKind::LastWqeReached {
-            tracing::info!(device = self.ports.get(port).device.info().name, "{}", event.kind);
-        }
-        if event.context.is_none() {
-            // The port may have a new address, or none.
-            self.sessions.values_mut().for_each(|session| session.choices.clear());
-        }
-        for (index, link) in self.workers.iter().enumerate() {
-            let concerned = match owner {
-                Some(owner) => usize::from(owner.0) == index,
-                None if event.kind == EventKind::DeviceFatal => true,
-                None => link.inbox.mailbox.waiting() < MAX_MAIL_FOR_NEWS,
-            };
-            if concerned {
-                link.post(Mail::Device { port, event });
-            }
-        }
-    }
-
     fn check_timers(&mut self) {
+        self.check_outages();
         self.check_connections();
         self.check_sessions();
         self.ready
             .extend(self.listeners.iter().filter(|(_, each)| each.starved).map(|(&id, _)| id));
-        for queue in &mut self.orphans {
+        for (_, queue) in &mut self.orphans {
             discard_arrivals(queue);
         }
         self.bequests.retain(|(end, _)| *end > self.now);

@@ -1,9 +1,12 @@
 //! A node's open devices, and the choice among them for each connection.
 
+use std::io;
 use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use verbline_transport::device::{Device, LocalPort};
+use verbline_transport::queue::Budget;
 use verbline_transport::{soft, verbs};
 
 use super::mail::PortIndex;
@@ -13,10 +16,29 @@ use crate::{Error, ErrorKind, QpKind, Transport};
 
 pub(crate) struct Port {
     pub transport: Transport,
-    pub device: Arc<dyn Device>,
-    /// Its events can no longer be read.
-    pub failed: bool,
+    /// Or why it is gone.
+    device: Result<Arc<dyn Device>, Error>,
+    /// It outlives the device, since a stuck worker may still hold what it pinned there.
+    pub(super) budget: Arc<Budget>,
+    /// Its address for no peer in particular, as last seen.
+    pub(super) usual: Option<LocalPort>,
+    /// Whether the control thread wakes for the device's events.
+    watched: bool,
 }
+
+impl Port {
+    pub fn new(transport: Transport, device: Arc<dyn Device>, budget: Arc<Budget>) -> Self {
+        let usual = device.local_port(None).ok();
+        Self { transport, device: Ok(device), budget, usual, watched: false }
+    }
+
+    pub fn device(&self) -> Result<&Arc<dyn Device>, Error> {
+        self.device.as_ref().map_err(Error::clone)
+    }
+}
+
+/// Opens a transport's device, at the start and whenever it has been lost.
+pub(crate) type Opener = Box<dyn Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error> + Send>;
 
 /// Opens one transport's device on this host.
 pub(crate) fn open_device(
@@ -34,12 +56,12 @@ pub(crate) fn open_device(
     })
 }
 
-#[derive(Default)]
 pub(crate) struct Ports {
     /// Best first.
     pub open: Vec<Port>,
     /// Transports that were wanted, and why they are not open.
     pub missing: Vec<(Transport, Error)>,
+    pub opener: Opener,
 }
 
 /// The port for a connection, and why each better one was passed over.
@@ -56,20 +78,56 @@ impl Ports {
         &self.open[index.0]
     }
 
+    /// Lets go of a device, which closes with the last of its objects.
+    pub(super) fn lose(&mut self, index: PortIndex, why: Error) {
+        self.open[index.0].device = Err(why);
+    }
+
+    /// The port's device, opened anew if it has been lost.
+    pub(super) fn reopen(
+        &mut self,
+        index: PortIndex,
+        settings: &Settings,
+    ) -> Result<Arc<dyn Device>, Error> {
+        let port = &mut self.open[index.0];
+        if port.device.is_err() {
+            let device = (self.opener)(port.transport, settings)?;
+            *port = Port::new(port.transport, device, Arc::clone(&port.budget));
+        }
+        port.device().cloned()
+    }
+
+    /// Passes each device's event descriptor to `watch`, until that has succeeded once.
+    pub(super) fn watch(
+        &mut self,
+        watch: impl Fn(BorrowedFd<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        for port in self.open.iter_mut().filter(|port| !port.watched) {
+            port.device
+                .iter()
+                .filter_map(|device| device.event_descriptor())
+                .try_for_each(&watch)?;
+            port.watched = true;
+        }
+        Ok(())
+    }
+
     pub(super) fn find(&self, code: TransportCode) -> Option<PortIndex> {
         self.open.iter().position(|port| TransportCode::from(port.transport) == code).map(PortIndex)
     }
 
     /// `near` is our end of the session with the peer.
     pub(super) fn local_port(&self, index: PortIndex, near: IpAddr) -> Result<LocalPort, Error> {
-        self.get(index).device.local_port(Some(near)).map_err(Error::device)
+        self.get(index).device()?.local_port(Some(near)).map_err(Error::device)
     }
 
     pub(super) fn offers(&self, near: IpAddr) -> Vec<Offer> {
         let open = self.open.iter().map(|Port { transport, device, .. }| {
-            let offered =
-                |local: LocalPort| OfferedPort { address: local.address, xrc: device.info().xrc };
-            (*transport, device.local_port(Some(near)).map(offered).map_err(Text::new))
+            let offered = device.as_ref().map_err(Text::new).and_then(|device| {
+                let local = device.local_port(Some(near)).map_err(Text::new)?;
+                Ok(OfferedPort { address: local.address, xrc: device.info().xrc })
+            });
+            (*transport, offered)
         });
         let missing = self.missing.iter().map(|(transport, why)| (*transport, Err(Text::new(why))));
         open.chain(missing)
@@ -114,6 +172,7 @@ impl Ports {
         qp: QpKind,
     ) -> Result<(), String> {
         let Port { transport, device, .. } = self.get(port);
+        let device = device.as_ref().map_err(Error::to_string)?;
         let offer = offers.iter().find(|offer| offer.transport == (*transport).into());
         let offer = offer.ok_or("the peer is set to another transport")?;
         let remote = offer.port.as_ref().map_err(|why| format!("on the peer, {why}"))?;

@@ -4,22 +4,16 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use verbline_transport::device::QueuePair;
-use verbline_transport::device::{LocalPort, Path, Psn, QpAttributes, QpNumber, QpState, QpType};
-use verbline_transport::queue::{self, Ah, Qp, QpEnd, Srq, Supplier};
+use verbline_transport::device::{Address, LocalPort, Path, Psn, QpNumber};
+use verbline_transport::queue::{Ah, Qp, QpEnd, Srq, Supplier};
 
 use super::Control;
-use super::mail::{Hold, Inbox, Mail, Owner, PortIndex, Request, Serial};
+use super::mail::{Mail, Owner, PortIndex, Serial};
 use super::network::SocketId;
-use crate::settings::Settings;
-use crate::wire::control::{Message, Text, TransportCode, WorkerIndex, XrcPair};
-use crate::{Error, ErrorKind, QpKind, Transport};
+use crate::wire::control::{Message, Text, WorkerIndex, XrcPair};
+use crate::{Error, ErrorKind, QpKind};
 
-/// One for each of a peer's workers on each transport, twice over for those being replaced.
-const MAX_XRC_RECEIVERS: usize = 2 * Settings::MAX_WORKERS * Transport::ALL.len();
-
-/// Each lives on until every worker has been polled, and has mail waiting for those that are not.
-const MAX_RETIRED_XRC_RECEIVERS: usize = 4096;
+const CLOSED: &str = "its peer closed the shared QP";
 
 /// One worker's queue on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,16 +22,28 @@ pub(super) struct Place {
     pub port: PortIndex,
 }
 
+#[derive(Default)]
 pub(super) struct Stock {
-    supplier: Arc<Supplier>,
-    /// These last as long as the node: a send to a vanished XRC SRQ would fail a whole shared QP.
+    /// `None` while the queue is being rebuilt.
+    supplier: Option<Arc<Supplier>>,
+    /// These last as long as the queue: a send to a vanished XRC SRQ would fail a whole shared QP.
     srqs: [Option<Arc<Srq>>; QpKind::COUNT],
     address_handles: BTreeMap<Path, Weak<Ah>>,
 }
 
 impl Stock {
     pub fn new(supplier: Arc<Supplier>) -> Self {
-        Self { supplier, srqs: Default::default(), address_handles: BTreeMap::new() }
+        Self { supplier: Some(supplier), ..Self::default() }
+    }
+
+    fn supplier(&self) -> Result<&Arc<Supplier>, Error> {
+        let away = || Error::new(ErrorKind::Transport, "its queue is being rebuilt; try again");
+        self.supplier.as_ref().ok_or_else(away)
+    }
+
+    /// Those in use stay as they are, but no new user gets one.
+    pub fn forget_address_handles(&mut self) {
+        self.address_handles.clear();
     }
 
     pub fn has_srq(&self, kind: QpKind) -> bool {
@@ -56,8 +62,11 @@ pub(super) struct SharedQp {
     pub serial: Serial,
     qp: Arc<Qp>,
     users: usize,
-    /// An XRC send QP's own end, until the peer has made the other.
-    unconnected: Option<(LocalPort, Psn)>,
+    /// The port as it was when the QP was made, and when raw datagrams were bound to it.
+    pub local: LocalPort,
+    pub datagrams: Option<LocalPort>,
+    /// An XRC send QP's first PSN, until the peer has made the other end.
+    unconnected: Option<Psn>,
 }
 
 /// A connection's hold on its QP and SRQ.
@@ -77,12 +86,12 @@ impl Lease {
     }
 }
 
-fn end_of(local: &LocalPort, qp: QpNumber, psn: Psn) -> QpEnd {
+pub(super) fn end_of(local: &LocalPort, qp: QpNumber, psn: Psn) -> QpEnd {
     QpEnd { address: local.address, mtu: local.mtu, qp, psn, max_reads: local.max_reads }
 }
 
 impl Control {
-    fn stock(&mut self, Place { worker, port }: Place) -> &mut Stock {
+    pub(super) fn stock(&mut self, Place { worker, port }: Place) -> &mut Stock {
         &mut self.workers[usize::from(worker.0)].stocks[port.0]
     }
 
@@ -92,16 +101,23 @@ impl Control {
             return Ok(Arc::clone(srq));
         }
         let context = Owner { worker: Some(place.worker), qp: None }.context();
-        let srq = stock.supplier.create_srq(kind.of_queue(), context).map_err(Error::device)?;
+        let srq = stock.supplier()?.create_srq(kind.of_queue(), context).map_err(Error::device)?;
         Ok(Arc::clone(stock.srqs[kind as usize].insert(srq)))
     }
 
-    pub(super) fn address_handle(&mut self, place: Place, path: Path) -> Result<Arc<Ah>, Error> {
-        let Stock { supplier, address_handles, .. } = self.stock(place);
-        if let Some(ah) = address_handles.get(&path).and_then(Weak::upgrade) {
+    pub(super) fn address_handle(
+        &mut self,
+        place: Place,
+        local: &LocalPort,
+        remote: &Address,
+    ) -> Result<Arc<Ah>, Error> {
+        let (stock, path) = (self.stock(place), local.path_to(remote));
+        if let Some(ah) = stock.address_handles.get(&path).and_then(Weak::upgrade) {
             return Ok(ah);
         }
-        let ah = supplier.create_ah(&path).map_err(Error::device)?;
+        let supplier = Arc::clone(stock.supplier()?);
+        let ah = self.resolving(remote.gid, || supplier.create_ah(&path))?;
+        let address_handles = &mut self.stock(place).address_handles;
         address_handles.retain(|_, ah| ah.strong_count() > 0);
         address_handles.insert(path, Arc::downgrade(&ah));
         Ok(ah)
@@ -126,7 +142,7 @@ impl Control {
         }
         let serial = self.serials.next();
         let context = Owner { worker: Some(place.worker), qp: Some(serial) }.context();
-        let supplier = &self.stock(place).supplier;
+        let supplier = self.stock(place).supplier()?;
         let created = match kind {
             QpKind::Rc => supplier.create_rc_qp(&srq, context),
             QpKind::Ud => supplier.create_ud_qp(&srq, &local, context),
@@ -135,8 +151,15 @@ impl Control {
         let qp = created.map_err(Error::device)?;
         let lease = Lease { qp_serial: serial, qp, srq, local, first_sequence, sharers };
         if let Some(sharers) = sharers {
-            let unconnected = xrc_session.map(|_| (local, lease.end().psn));
-            let shared = SharedQp { serial, qp: Arc::clone(&lease.qp), users: 1, unconnected };
+            let unconnected = xrc_session.map(|_| lease.end().psn);
+            let shared = SharedQp {
+                serial,
+                qp: Arc::clone(&lease.qp),
+                users: 1,
+                local,
+                datagrams: None,
+                unconnected,
+            };
             self.shared_qps.insert(sharers, shared);
         }
         if kind == QpKind::Xrc {
@@ -165,70 +188,51 @@ impl Control {
         {
             shared.users -= 1;
             if shared.users == 0 {
-                self.retire_shared_qp(sharers);
+                self.retire_shared_qp(sharers, CLOSED);
             }
         }
     }
 
+    /// Raw datagrams keep the address that they were bound with, so their QP lasts as long as it.
+    pub(super) fn note_datagrams(&mut self, lease: &Lease) {
+        if let Some(shared) = lease.sharers.and_then(|sharers| self.shared_qps.get_mut(&sharers)) {
+            shared.datagrams = Some(lease.local);
+        }
+    }
+
     pub(super) fn on_qp_failed(&mut self, qp: Serial) {
-        let failed = self.shared_qps.iter().find(|(_, shared)| shared.serial == qp);
-        if let Some((&sharers, _)) = failed {
-            self.retire_shared_qp(sharers);
+        self.retire_shared_qps(CLOSED, |_, shared| shared.serial == qp);
+    }
+
+    pub(super) fn retire_shared_qps_at(&mut self, place: Place) {
+        self.retire_shared_qps("its queue failed", |at, _| at == place);
+    }
+
+    pub(super) fn retire_shared_qps(
+        &mut self,
+        cause: &str,
+        mut doomed: impl FnMut(Place, &SharedQp) -> bool,
+    ) {
+        let all = self.shared_qps.iter().filter(|(sharers, shared)| doomed(sharers.place, shared));
+        for sharers in all.map(|(&sharers, _)| sharers).collect::<Vec<_>>() {
+            self.retire_shared_qp(sharers, cause);
         }
     }
 
     pub(super) fn retire_xrc_senders_of(&mut self, session: SocketId) {
         let all = self.shared_qps.keys().copied();
         for sharers in all.filter(|each| each.xrc_session == Some(session)).collect::<Vec<_>>() {
-            self.retire_shared_qp(sharers);
+            self.retire_shared_qp(sharers, CLOSED);
         }
     }
 
-    fn retire_shared_qp(&mut self, sharers: Sharers) {
+    fn retire_shared_qp(&mut self, sharers: Sharers, cause: &str) {
         let Some(SharedQp { serial, qp, .. }) = self.shared_qps.remove(&sharers) else { return };
-        self.mail(sharers.place.worker, Mail::Retire { qp: serial, handle: qp });
+        let cause = cause.to_owned();
+        self.mail(sharers.place.worker, Mail::Retire { qp: serial, handle: qp, cause });
         if let Some(session) = sharers.xrc_session {
             self.tell(session, &Message::CloseXrc { pair: XrcPair(serial.0) });
         }
-    }
-
-    pub(super) fn on_open_xrc(
-        &mut self,
-        session: SocketId,
-        pair: XrcPair,
-        transport: TransportCode,
-        sender: &QpEnd,
-    ) {
-        let receiver = self.open_xrc_receiver(session, pair, transport, sender).map_err(Text::new);
-        self.tell(session, &Message::XrcOpened { pair, receiver });
-    }
-
-    fn open_xrc_receiver(
-        &mut self,
-        session: SocketId,
-        pair: XrcPair,
-        transport: TransportCode,
-        sender: &QpEnd,
-    ) -> Result<QpEnd, Error> {
-        let (port, local) = self.port_named(session, transport)?;
-        self.retired_xrc_receivers.retain(|qp| qp.strong_count() > 0);
-        if self.retired_xrc_receivers.len() >= MAX_RETIRED_XRC_RECEIVERS {
-            let message = "too many closed XRC QPs wait for one of its workers to be polled";
-            return Err(Error::new(ErrorKind::Exhausted, message));
-        }
-        let receivers = self.sessions.get_mut(&session).map(|session| &mut session.xrc_receivers);
-        let receivers = receivers
-            .filter(|receivers| {
-                receivers.len() < MAX_XRC_RECEIVERS && !receivers.contains_key(&pair)
-            })
-            .ok_or_else(|| Error::protocol("too many XRC connections"))?;
-        let context = Owner { worker: None, qp: Some(self.serials.next()) }.context();
-        let qp = self.ports.get(port).device.create_xrc_recv_qp(context).map_err(Error::device)?;
-        let psn = Psn::new(self.environment.random() as u32);
-        queue::connect(&*qp, QpType::XrcRecv, &local, psn, sender).map_err(Error::device)?;
-        let end = end_of(&local, qp.number(), psn);
-        receivers.insert(pair, (port, qp));
-        Ok(end)
     }
 
     pub(super) fn on_xrc_opened(
@@ -241,56 +245,18 @@ impl Control {
         let asked = self.shared_qps.iter_mut().find(|(sharers, shared)| {
             sharers.xrc_session == Some(session) && shared.serial == serial
         });
-        let Some((_, shared)) = asked else { return };
-        let Some((local, psn)) = shared.unconnected.take() else { return };
+        let Some((&sharers, shared)) = asked else { return };
+        let Some(psn) = shared.unconnected.take() else {
+            if let Err(why) = receiver {
+                self.retire_shared_qp(sharers, &format!("on the peer, {why}"));
+            }
+            return;
+        };
+        let (qp, local) = (Arc::clone(&shared.qp), shared.local);
         let outcome = match receiver {
-            Ok(receiver) => shared.qp.connect(&local, psn, &receiver).map_err(Error::device),
+            Ok(end) => self.resolving(end.address.gid, || qp.connect(&local, psn, &end)),
             Err(why) => Err(Error::new(ErrorKind::Refused, format!("the peer refused: {why}"))),
         };
         self.wake_connections_awaiting_qp(session, serial, outcome);
-    }
-
-    pub(super) fn on_close_xrc(&mut self, session: SocketId, pair: XrcPair) {
-        let session = self.sessions.get_mut(&session);
-        if let Some((port, qp)) = session.and_then(|session| session.xrc_receivers.remove(&pair)) {
-            self.retire_xrc_receiver(port, qp);
-        }
-    }
-
-    /// A device that receives within its polls refuses what has not been read when the QP stops,
-    /// although the sender may have seen it succeed. So the workers read first.
-    pub(super) fn retire_xrc_receiver(&mut self, port: PortIndex, qp: Arc<dyn QueuePair>) {
-        self.retired_xrc_receivers.push(Arc::downgrade(&qp));
-        let unread = Unread { port, qp, requests: Arc::downgrade(&self.inbox) };
-        self.hold_until_swept(port, Arc::new(unread));
-    }
-
-    /// It has no queue for a marker, so the last worker to have emptied its CQ destroys it.
-    pub(super) fn stop_xrc_receiver(&mut self, port: PortIndex, qp: Arc<dyn QueuePair>) {
-        if let Err(error) = qp.modify(&QpAttributes::to(QpState::Error)) {
-            tracing::warn!(%error, "cannot stop an XRC receive QP");
-        }
-        self.hold_until_swept(port, Arc::new(qp));
-    }
-
-    fn hold_until_swept(&self, port: PortIndex, hold: Hold) {
-        for link in self.workers.iter().filter(|link| link.stocks[port.0].has_srq(QpKind::Xrc)) {
-            link.post(Mail::Sweep { port, hold: Arc::clone(&hold) });
-        }
-    }
-}
-
-/// A retired XRC receive QP, which is stopped when the last worker lets go, or is dropped.
-struct Unread {
-    port: PortIndex,
-    qp: Arc<dyn QueuePair>,
-    requests: Weak<Inbox<Request>>,
-}
-
-impl Drop for Unread {
-    fn drop(&mut self) {
-        if let Some(requests) = self.requests.upgrade() {
-            requests.post(Request::StopXrcReceiver { port: self.port, qp: Arc::clone(&self.qp) });
-        }
     }
 }

@@ -85,6 +85,9 @@ impl Control {
     fn has_qp(&mut self, connection: &mut Connection) -> Result<bool, Error> {
         let Connection { worker, port, kind, session, .. } = *connection;
         if connection.lease.is_none() {
+            if self.is_being_rebuilt(Place { worker, port })? {
+                return Ok(false);
+            }
             let local = self.port_towards(session, port)?;
             connection.lease = Some(self.lease(Place { worker, port }, kind, session, local)?);
         }
@@ -167,20 +170,20 @@ impl Control {
             _ if max_packet_len < LEAST_PACKET_LEN => return Err(Error::protocol("tiny buffers")),
             (QpKind::Rc, Queues::Rc(end)) => {
                 let psn = Psn::new(lease.first_sequence);
-                lease.qp.connect(&lease.local, psn, &end).map_err(Error::device)?;
+                self.resolving(end.address.gid, || lease.qp.connect(&lease.local, psn, &end))?;
                 (Destination::Connected, Origin::Through(lease.qp.number()))
             }
             (QpKind::Xrc, Queues::Xrc { sends_on, srq }) => {
                 let receiver = session.xrc_receivers.get(&sends_on).filter(|(at, _)| *at == port);
-                let (_, receiver) =
-                    receiver.ok_or_else(|| Error::protocol("an unopened XRC pair"))?;
+                let gone =
+                    || Error::new(ErrorKind::Transport, "the XRC pair is not open; try again");
+                let (_, receiver) = receiver.ok_or_else(gone)?;
                 (Destination::Srq(srq), Origin::Through(receiver.number()))
             }
             (QpKind::Ud, Queues::Ud { address, mtu, qp, first_sequence }) => {
                 max_packet_len = max_packet_len.min(mtu.min(lease.local.mtu).bytes());
                 sequences = Some((lease.first_sequence, first_sequence));
-                let ah =
-                    self.address_handle(Place { worker, port }, lease.local.path_to(&address))?;
+                let ah = self.address_handle(Place { worker, port }, &lease.local, &address)?;
                 (Destination::Datagram(ah, qp), Origin::From(address, qp))
             }
             _ => return Err(Error::protocol("an answer for another kind of QP")),

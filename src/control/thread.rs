@@ -34,18 +34,11 @@ impl ControlThread {
             .map_err(|error| Error::os("start the control thread", error))
     }
 
-    fn try_start(commons: &Commons, ports: Ports) -> io::Result<(Arc<Mutex<Control>>, Self)> {
+    fn try_start(commons: &Commons, mut ports: Ports) -> io::Result<(Arc<Mutex<Control>>, Self)> {
         let poll = Poll::new()?;
         let wake = Arc::clone(&commons.requests.signal);
-        let watch = |descriptor: BorrowedFd<'_>| {
-            poll.registry().register(
-                &mut SourceFd(&descriptor.as_raw_fd()),
-                OTHER,
-                Interest::READABLE,
-            )
-        };
-        watch(wake.as_fd())?;
-        ports.open.iter().filter_map(|port| port.device.event_descriptor()).try_for_each(watch)?;
+        watch(&poll, wake.as_fd())?;
+        ports.watch(|descriptor| watch(&poll, descriptor))?;
         let network = TcpNetwork::new(poll.registry().try_clone()?, Arc::clone(&wake));
         let control = Arc::new(Mutex::new(Control::new(commons, ports, Box::new(network))));
         let stop = Arc::new(AtomicBool::new(false));
@@ -58,6 +51,10 @@ impl ControlThread {
     }
 }
 
+fn watch(poll: &Poll, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    poll.registry().register(&mut SourceFd(&descriptor.as_raw_fd()), OTHER, Interest::READABLE)
+}
+
 fn run(mut poll: Poll, control: &Mutex<Control>, stop: &AtomicBool, wake: &Signal) {
     let mut events = Events::with_capacity(256);
     loop {
@@ -66,7 +63,11 @@ fn run(mut poll: Poll, control: &Mutex<Control>, stop: &AtomicBool, wake: &Signa
             return;
         }
         let sockets = events.iter().map(|event| event.token()).filter(|&token| token != OTHER);
-        let due = control.lock().step(sockets.map(|Token(id)| SocketId(id)));
+        let mut control = control.lock();
+        let due = control.step(sockets.map(|Token(id)| SocketId(id)));
+        // For a device that was opened again. Until it works, every step reads the events anyway.
+        let _ = control.ports.watch(|descriptor| watch(&poll, descriptor));
+        drop(control);
         let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
         // A signal is the only failure that a valid epoll set has, and it leaves no events.
         let _ = poll.poll(&mut events, timeout);

@@ -1,15 +1,14 @@
-//! Acting on the control plane's mail: taking on connections and QPs, and device events.
+//! Acting on the control plane's mail: taking on connections and QPs.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbline_transport::device::{AsyncEvent, DeviceError, EventKind};
 use verbline_transport::queue::{Qp, QpId};
 
 use super::connection::{Awaits, Cause, Phase};
 use super::link::Link;
-use super::{DeviceEvent, Event, Handler, Worker};
-use crate::control::mail::{Attachment, Mail, Owner, PortIndex, Request, Serial};
+use super::{DeviceEventKind, Worker};
+use crate::control::mail::{Attachment, Mail, PortIndex, Request, Serial};
 use crate::control::too_many_connections;
 use crate::proto::credit::Credits;
 use crate::wire::control::Farewell;
@@ -22,8 +21,8 @@ pub(super) const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A QP that is on one of this worker's queues.
 pub(super) struct HeldQp {
     port: PortIndex,
-    id: QpId,
-    handle: Arc<Qp>,
+    pub id: QpId,
+    pub handle: Arc<Qp>,
     /// The one connection on an RC QP.
     pub owner: Option<Token>,
     draining: bool,
@@ -45,10 +44,15 @@ impl Worker {
                         self.fall_back(token, &error);
                     }
                 }
-                Mail::Retire { qp, handle } => {
+                Mail::Retire { qp, handle, cause } => {
                     self.request(Request::Dispose(Box::new(handle)));
-                    self.on_qp_failed(qp, "its peer closed the shared QP");
+                    self.on_qp_failed(qp, &cause);
                 }
+                Mail::Rebuilt { port, name, queue } => self.on_rebuilt(port, name, *queue),
+                Mail::RebuildFailed { port, error } => {
+                    self.report(port, DeviceEventKind::RebuildFailed, error)
+                }
+                Mail::Outranked { serial } => self.on_outranked(serial),
                 Mail::Sweep { port, hold } => {
                     self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), hold));
                 }
@@ -199,58 +203,6 @@ impl Worker {
             ending.awaits = Awaits::Nothing;
         }
         self.request(Request::Dispose(Box::new(held.handle)));
-    }
-
-    #[cold]
-    pub(super) fn on_broke_down(&mut self, port: PortIndex, cause: &DeviceError) {
-        let home = &self.outlets.ports[port.0];
-        self.sleeper.forget(home.queue.descriptor());
-        for serial in home.serials.values().copied().collect::<Vec<_>>() {
-            self.on_qp_failed(serial, &cause.to_string());
-        }
-        // Flushes may have come first, and this explains them better than any peer could.
-        let error = Error::new(ErrorKind::Transport, cause);
-        for token in self.agenda.ending.clone() {
-            let link = self.connections.get(token).and_then(|each| each.link.as_ref());
-            if link.is_some_and(|link| link.port == port) {
-                self.end(token, Cause::Failed(error.clone()));
-            }
-        }
-    }
-
-    fn on_device_event(&mut self, port: PortIndex, AsyncEvent { kind, context }: AsyncEvent) {
-        let qp = context.and_then(|context| Owner::of(context).qp);
-        let home = &mut self.outlets.ports[port.0];
-        match (kind, qp) {
-            (EventKind::LastWqeReached, _) => {
-                if let Some(held) = qp.and_then(|qp| self.qps.get(&qp)) {
-                    home.queue.last_wqe_reached(held.id);
-                }
-                // It is a step of every teardown, not news.
-                return;
-            }
-            (
-                EventKind::QpFatal | EventKind::QpRequestError | EventKind::QpAccessError,
-                Some(qp),
-            ) => {
-                self.on_qp_failed(qp, &kind.to_string());
-            }
-            (EventKind::CqError | EventKind::SrqError | EventKind::DeviceFatal, _) => {
-                let cause = format!("{kind}; start a new node");
-                home.queue.break_down(DeviceError::failed(format!("use {}", home.name), cause));
-            }
-            _ => {}
-        }
-        let worker = context.and_then(|context| Owner::of(context).worker);
-        let device = &self.outlets.ports[port.0].name;
-        self.device_events.push_back(DeviceEvent::reported(device, worker, kind));
-    }
-
-    #[cold]
-    pub(super) fn report_device_events(&mut self, handler: &mut impl Handler) {
-        while let Some(event) = self.device_events.pop_front() {
-            handler(self, Event::Device(event));
-        }
     }
 
     /// Lets go of the XRC receive QPs whose completions have all been handled.

@@ -8,9 +8,10 @@ use std::net::IpAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use verbline_transport::device::{Membership, QKey, QpNumber};
-use verbline_transport::queue::{Ah, QpId, Received};
+use verbline_transport::device::QpNumber;
+use verbline_transport::queue::{QpId, Received};
 
+use super::datagram_groups::{Group, Rejoining};
 use super::datagram_send::Outbox;
 use super::{DatagramAddress, Event, Handler, Worker};
 use crate::control::Lease;
@@ -24,6 +25,7 @@ pub(super) struct Datagrams {
     bindings: Vec<Binding>,
     /// Bindings whose QP is draining, until the program has been told.
     lost: VecDeque<(DatagramAddress, Error)>,
+    pub rejoining: Rejoining,
 }
 
 pub(super) struct Binding {
@@ -31,15 +33,9 @@ pub(super) struct Binding {
     pub port: PortIndex,
     pub qp: QpId,
     qp_number: QpNumber,
-    groups: Vec<Group>,
+    pub groups: Vec<Group>,
     pub outbox: Outbox,
     pub lease: Lease,
-}
-
-pub(super) struct Group {
-    address: DatagramAddress,
-    pub handle: Arc<Ah>,
-    membership: Box<dyn Membership>,
 }
 
 impl Datagrams {
@@ -74,7 +70,7 @@ impl Binding {
         // A RoCE QP gets what is sent to any GID of its port, and to a group it has just left.
         let group = match datagram.destination().filter(|&gid| gid != local.gid) {
             None => None,
-            gid => Some(self.groups.iter().find(|each| each.membership.path().gid == gid)?.address),
+            gid => Some(self.groups.iter().find(|each| each.gid == gid)?.address),
         };
         let from = DatagramAddress::of_source(self.address.transport(), local, datagram.source())?;
         let event = Event::Datagram { from, group, payload };
@@ -125,17 +121,10 @@ impl Worker {
         if binding.group(address).is_some() {
             return Ok(address);
         }
-        let Binding { port, lease, .. } = binding;
-        let membership = lease.qp.join(group, &lease.local).map_err(Error::device)?;
-        if membership.qkey() != QKey::RDMA_CM {
-            let message =
-                format!("cannot join {group}: it exists with a foreign Q_Key; use another group");
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
-        let port = *port;
-        let supplier = self.outlets.ports[port.0].queue.supplier();
-        let handle = supplier.create_ah(&membership.path()).map_err(Error::device)?;
-        self.binding(transport)?.groups.push(Group { address, handle, membership });
+        let port = binding.port;
+        let supplier = Arc::clone(self.outlets.ports[port.0].queue.supplier());
+        let binding = self.binding(transport)?;
+        binding.groups.push(Group::join(address, group, &binding.lease, &supplier)?);
         Ok(address)
     }
 
@@ -205,12 +194,13 @@ impl Worker {
 
     /// Ends the binding on a QP that has failed, if it has one.
     pub(super) fn lose_datagrams(&mut self, qp: Serial, error: &Error) {
-        let Datagrams { bindings, lost } = &mut self.datagrams;
+        let Datagrams { bindings, lost, .. } = &mut self.datagrams;
         let Some(place) = bindings.iter().position(|each| each.lease.qp_serial == qp) else {
             return;
         };
         let binding = bindings.swap_remove(place);
         lost.push_back((binding.address, error.clone()));
+        self.remember_groups(binding.port, &binding.groups);
         self.request(Request::Dispose(Box::new(binding)));
     }
 

@@ -10,6 +10,7 @@ mod close;
 mod connection;
 mod datagram;
 mod datagram_address;
+mod datagram_groups;
 mod datagram_routes;
 mod datagram_send;
 mod device_event;
@@ -30,6 +31,7 @@ mod port;
 mod publish;
 mod reactor;
 mod receive;
+mod recovery;
 mod regions;
 mod send;
 mod serve;
@@ -44,7 +46,7 @@ mod transfers;
 mod wait;
 
 use std::any::Any;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -62,7 +64,6 @@ use self::connection::{Connection, Connections};
 use self::datagram::Datagrams;
 pub use self::datagram_address::DatagramAddress;
 pub use self::datagram_send::SendToError;
-#[allow(unused_imports)]
 pub use self::device_event::{DeviceEvent, DeviceEventKind};
 pub use self::event::Event;
 pub use self::ids::{CallId, ConnectionId, StreamId, SubscriptionId, TopicId};
@@ -71,6 +72,7 @@ use self::node::Node;
 use self::packet::InlinePacket;
 use self::port::Port;
 use self::publish::Topics;
+use self::recovery::Recovery;
 use self::regions::Batches;
 pub use self::regions::{BatchId, Grant};
 use self::send::Outlets;
@@ -136,7 +138,7 @@ pub struct Worker {
     qps: BTreeMap<Serial, HeldQp>,
     /// Retired XRC receive QPs, each held until the CQ has been emptied.
     sweeps: Vec<(PortIndex, Sweep, Hold)>,
-    device_events: VecDeque<DeviceEvent>,
+    recovery: Recovery,
     datagrams: Datagrams,
     batches: Batches,
     stray_packets: u64,
@@ -197,7 +199,7 @@ impl Worker {
             tokens: BTreeMap::new(),
             qps: BTreeMap::new(),
             sweeps: Vec::new(),
-            device_events: VecDeque::new(),
+            recovery: Recovery::default(),
             datagrams: Datagrams::default(),
             batches: Batches::default(),
             stray_packets: 0,

@@ -142,6 +142,7 @@ impl Worker {
 
     pub(super) fn has_joined(&self, group: DatagramAddress) -> bool {
         self.datagrams.on(group.transport()).is_some_and(|binding| binding.group(group).is_some())
+            || self.datagrams.rejoining.awaits(group)
     }
 
     #[inline(never)]
@@ -225,6 +226,7 @@ impl Worker {
             self.multicast.next_tick = ticking.then(|| now + MARK_INTERVAL);
         }
         self.multicast.next_tick.into_iter().for_each(|tick| self.agenda.wake_at(tick));
+        self.run_recovery_timer(now);
     }
 
     /// A connection that closes cannot wait for the next tick.

@@ -45,25 +45,27 @@ impl Parts {
         settings: Settings,
         workers: usize,
         environment: Arc<dyn Environment>,
-        open_device: impl Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error>,
+        open_device: impl Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error> + Send + 'static,
     ) -> Result<Self, Error> {
         let settings = Arc::new(settings.validated(workers)?);
-        let (mut ports, blocks) = (Ports::default(), Blocks::default());
+        let mut ports =
+            Ports { open: Vec::new(), missing: Vec::new(), opener: Box::new(open_device) };
+        let blocks = Blocks::default();
         let mut queues: Vec<Vec<_>> = (0..workers).map(|_| Vec::new()).collect();
         let wanted =
             |transport: &Transport| settings.transport.is_none_or(|only| only == *transport);
         for transport in Transport::ALL.into_iter().filter(wanted) {
-            let opened = open_device(transport, &settings).and_then(|device| {
+            let opened = (ports.opener)(transport, &settings).and_then(|device| {
                 Ok((open_queues(&*device, workers, &blocks).map_err(Error::device)?, device))
             });
             let insisted = settings.transport.is_some()
                 || (transport == Transport::Rdma && settings.names_rdma_hardware());
             match opened {
-                Ok((opened, device)) => {
+                Ok(((opened, budget), device)) => {
                     for (ports, queue) in queues.iter_mut().zip(opened) {
                         ports.push(WorkerPort::new(queue, device.info().name.clone()));
                     }
-                    ports.open.push(Port { transport, device, failed: false });
+                    ports.open.push(Port::new(transport, device, budget));
                 }
                 Err(error) if insisted => return Err(error),
                 Err(error) => ports.missing.push((transport, error)),
@@ -165,6 +167,7 @@ impl Worker {
     /// Hands every request to the program, which [refuses](Self::refuse) those that it lacks,
     /// and [releases](Self::release) each stream once its handler can no longer fail it.
     pub(crate) fn serve_any(&mut self) {
+        self.recovery.unattended = true;
         self.ledger.holds_streams = true;
         self.ledger.takes_any_method = true;
     }
@@ -174,8 +177,9 @@ fn open_queues(
     device: &dyn Device,
     workers: usize,
     blocks: &Blocks,
-) -> Result<Vec<Queue>, DeviceError> {
+) -> Result<(Vec<Queue>, Arc<Budget>), DeviceError> {
     let budget = Budget::fit_sharing(device.info(), workers, blocks.clone())?;
     let owner = |index| Owner { worker: Some(WorkerIndex(index as u16)), qp: None };
-    (0..workers).map(|index| Queue::open(device, &budget, owner(index).context())).collect()
+    let queues = (0..workers).map(|index| Queue::open(device, &budget, owner(index).context()));
+    Ok((queues.collect::<Result<_, _>>()?, budget))
 }

@@ -41,9 +41,19 @@ impl Port {
         Self { queue, name, in_use: false, pools, srqs, serials }
     }
 
+    /// See [`Queue::dismantle`]. No connection may hold credits.
+    pub fn dismantle(&mut self) -> Option<Queue> {
+        let remains = self.queue.dismantle()?;
+        (self.in_use, self.pools, self.srqs) = Default::default();
+        Some(remains)
+    }
+
     /// Posts buffers for one more connection. If memory is short, RC and UD go on with what
     /// there is and lean on retries. XRC cannot: one empty SRQ would stall a whole shared QP.
     pub fn make_room(&mut self, kind: QpKind, srq: &Arc<Srq>) -> Result<(), Error> {
+        if let Some(cause) = self.queue.failure() {
+            return Err(Error::device(cause.clone()));
+        }
         self.in_use = true;
         self.srqs[kind as usize].get_or_insert_with(|| Growth {
             srq: self.queue.add_srq(Arc::clone(srq)),

@@ -67,7 +67,7 @@ impl Worker {
         }
         let agenda = &self.agenda;
         let chores = agenda.due.len() | agenda.writable.len() | agenda.ending.len();
-        if chores | self.sweeps.len() | self.device_events.len() != 0 || self.has_news() {
+        if chores | self.sweeps.len() | self.recovery.events.len() != 0 || self.has_news() {
             progress |= self.do_chores(handler);
         }
         // A message sent after the poll is a first one again.
@@ -116,8 +116,12 @@ impl Worker {
                 queue::Event::Drained(qp) => {
                     self.on_drained(port, qp);
                     self.report_lost_datagrams(handler);
+                    self.dismantle_failed_queues();
                 }
-                queue::Event::BrokeDown(cause) => self.on_broke_down(port, &cause),
+                queue::Event::BrokeDown(cause) => {
+                    self.on_broke_down(port, &cause);
+                    self.dismantle_failed_queues();
+                }
             }
             if made_room && !self.agenda.blocked.is_empty() {
                 self.unblock();
@@ -146,7 +150,7 @@ impl Worker {
     #[inline(never)]
     fn do_chores(&mut self, handler: &mut impl Handler) -> bool {
         self.serve_due();
-        let mut reported = !(self.agenda.writable.is_empty() && self.device_events.is_empty());
+        let mut reported = !(self.agenda.writable.is_empty() && self.recovery.events.is_empty());
         self.report_device_events(handler);
         reported |= self.has_news();
         self.report_notices(handler);
@@ -159,6 +163,7 @@ impl Worker {
         }
         if !self.agenda.ending.is_empty() {
             reported |= self.finish_endings(handler);
+            self.dismantle_failed_queues();
         }
         if !self.sweeps.is_empty() {
             self.finish_sweeps();

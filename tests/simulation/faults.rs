@@ -17,7 +17,7 @@ fn busy_pair(world: &mut World) -> (End, End) {
 }
 
 #[test]
-fn a_failed_cq_srq_or_device_closes_its_connections_with_the_reason_and_takes_no_new_one() {
+fn a_failed_cq_srq_or_device_closes_its_connections_with_the_reason() {
     for qp in KINDS {
         for (fault, reason) in [
             (Fault::Cq, "a CQ overran or failed"),
@@ -36,11 +36,6 @@ fn a_failed_cq_srq_or_device_closes_its_connections_with_the_reason_and_takes_no
             assert_eq!(world.until_failed(far).kind(), ErrorKind::Transport);
             assert!(world.elapsed() - start < Duration::from_secs(6), "{:?}", world.elapsed());
             world.until_empty(near.0);
-
-            let (address, start) = (world.listen(far.0), world.elapsed());
-            let again = world.dial(near.0, address);
-            let error = world.until_failed(again);
-            assert!(world.elapsed() - start < Duration::from_secs(1), "{error}");
         }
     }
 }

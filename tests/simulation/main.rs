@@ -4,6 +4,8 @@ mod chaos;
 mod faults;
 mod limits;
 mod networks;
+mod recovery;
+mod recovery_of_nodes;
 mod scale;
 mod simulator;
 #[expect(dead_code, reason = "it also serves the messaging suite")]

@@ -76,7 +76,8 @@ impl Device for Adapter {
 
 /// A node whose host has only these transports.
 fn node(builder: Builder, transports: &[Transport], fault: Fault) -> Worker {
-    let open = |transport, settings: &_| match transport {
+    let transports = transports.to_vec();
+    let open = move |transport, settings: &_| match transport {
         _ if !transports.contains(&transport) => Err(Error::new(ErrorKind::Unavailable, "none")),
         Rdma => Ok(Arc::new(Adapter(shm::open().unwrap(), fault)) as _),
         _ => open_device(transport, settings),

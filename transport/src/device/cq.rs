@@ -19,6 +19,7 @@ pub(crate) enum AnyCq {
     Tcp(Box<Engine<TcpLinks>>),
     #[cfg(feature = "sim")]
     Sim(crate::soft::sim::SimCq),
+    Gone(crate::queue::Gone),
 }
 
 macro_rules! dispatch {
@@ -29,6 +30,7 @@ macro_rules! dispatch {
             AnyCq::Tcp($cq) => $call,
             #[cfg(feature = "sim")]
             AnyCq::Sim($cq) => $call,
+            AnyCq::Gone($cq) => $call,
         }
     };
 }

@@ -64,6 +64,11 @@ impl DeviceError {
         matches!(self.0.errno, libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC)
     }
 
+    /// Whether the port is down, and may come up again.
+    pub fn is_port_down(&self) -> bool {
+        self.0.errno == libc::ENETDOWN
+    }
+
     /// Whether the device lacks what was asked for.
     pub fn is_unsupported(&self) -> bool {
         self.0.errno == libc::EOPNOTSUPP

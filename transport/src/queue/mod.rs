@@ -8,6 +8,7 @@ mod context;
 mod datagram;
 mod drain;
 mod exposure;
+mod gone;
 mod pin;
 mod pool;
 mod receive;
@@ -28,6 +29,7 @@ pub use self::budget::{Budget, Plan};
 use self::context::{Context, ContextTable, Key, Kind};
 pub use self::datagram::{Datagram, Source};
 pub use self::exposure::Exposure;
+pub(crate) use self::gone::Gone;
 pub(crate) use self::pin::Pinned;
 use self::pool::{BufferIndex, Pool};
 use self::receive::Receiver;
@@ -95,7 +97,8 @@ pub enum Event {
     },
     /// A QP has left the queue, and may be destroyed.
     Drained(QpId),
-    /// The queue is unusable, and every QP must be drained.
+    /// The queue is unusable, and every QP must be drained before it is
+    /// [dismantled](Queue::dismantle).
     BrokeDown(DeviceError),
 }
 
@@ -190,8 +193,17 @@ impl Queue {
         };
         let mut send_pool = Pool::new(Purpose::Send, BUFFER_LEN);
         let free_buffers = send_pool.grow(plan.send_buffers, &supplier)?.rev().collect();
-        let list = List::new(cq.posts_are_costly());
-        Ok(Self {
+        Ok(Self::assemble(cq, supplier, send_pool, free_buffers))
+    }
+
+    fn assemble(
+        cq: Cq,
+        supplier: Supplier,
+        send_pool: Pool,
+        free_buffers: Vec<BufferIndex>,
+    ) -> Self {
+        let (list, plan) = (List::new(cq.posts_are_costly()), supplier.plan);
+        Self {
             cq,
             batch: [Completion::default(); POLL_BATCH],
             batch_len: 0,
@@ -212,7 +224,7 @@ impl Queue {
             failure: None,
             counters: Counters::default(),
             supplier: Arc::new(supplier),
-        })
+        }
     }
 
     /// Makes this queue's QPs and SRQs, from any thread.

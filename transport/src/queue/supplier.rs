@@ -183,6 +183,11 @@ impl Qp {
         self.inner.number()
     }
 
+    /// Whether the device has moved it to the error state, or cannot say.
+    pub fn has_failed(&self) -> bool {
+        matches!(self.inner.state(), Ok(QpState::Error) | Err(_))
+    }
+
     /// See [`connect`].
     pub fn connect(&self, local: &LocalPort, psn: Psn, remote: &QpEnd) -> Result<()> {
         connect(&*self.inner, self.qp_type, local, psn, remote)
