@@ -45,6 +45,16 @@ pub enum NodeEvent {
         /// What it asked to happen.
         lag: Lag,
     },
+    /// A subscriber was evicted, or its connection failed. It may lack messages that were published.
+    #[non_exhaustive]
+    SubscriberLost {
+        /// The subscriber.
+        peer: Peer,
+        /// What it subscribed to.
+        pattern: String,
+        /// Why.
+        error: Error,
+    },
     /// A device reported something, or has been rebuilt. Connections that it breaks have events of
     /// their own.
     Device(DeviceEvent),
@@ -61,6 +71,7 @@ pub(super) enum News {
     Connected { restarted: bool },
     Disconnected(Option<Error>),
     Lagging(String, Lag),
+    SubscriberLost(String, Error),
 }
 
 enum Waiting {
@@ -106,6 +117,9 @@ impl Events {
             News::Connected { restarted } => NodeEvent::Connected { peer, restarted },
             News::Disconnected(error) => NodeEvent::Disconnected { peer, error },
             News::Lagging(pattern, lag) => NodeEvent::Lagging { peer, pattern, lag },
+            News::SubscriberLost(pattern, error) => {
+                NodeEvent::SubscriberLost { peer, pattern, error }
+            }
         }))
     }
 }

@@ -182,6 +182,17 @@ pub enum Event<'a> {
         /// What it asked to happen.
         lag: Lag,
     },
+    /// A subscription to this worker has ended against its subscriber's will: it was evicted, or its
+    /// connection failed. It may lack messages that were published.
+    #[non_exhaustive]
+    SubscriberLost {
+        /// The subscriber's connection.
+        connection: ConnectionId,
+        /// What it subscribed to.
+        pattern: &'a str,
+        /// Why.
+        error: &'a Error,
+    },
     /// A [batch](crate::Worker::transfer) has ended. It comes exactly once for each.
     #[non_exhaustive]
     Transferred {

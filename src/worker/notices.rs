@@ -114,7 +114,7 @@ impl Worker {
                 self.multicast.forget(key);
                 Event::Unsubscribed { subscription: SubscriptionId(key), error }
             }
-            (Purpose::Subscription, false, _) => return self.topics.remove_subscriber(key),
+            (Purpose::Subscription, false, _) => return self.end_subscriber(key, error, handler),
         };
         handler(self, event);
     }

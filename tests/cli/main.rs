@@ -3,6 +3,7 @@
 mod calls;
 mod failures;
 mod harness;
+mod keys;
 mod output;
 mod peers;
 mod pubsub;

@@ -98,7 +98,7 @@ fn a_subscriber_that_may_lag_holds_nobody_up_and_accounts_for_every_message() {
 }
 
 #[test]
-fn an_evicted_subscriber_prints_what_it_got_and_fails() {
+fn an_evicted_subscriber_prints_what_it_got_and_both_sides_fail() {
     let (mut publisher, address) = Tool::listen("pub news --wait-for 1");
     let subscriber = Tool::start(&format!("sub {address} news --lag evict"));
     publisher.feed(&numbered_lines(FLOOD)).recv_timeout(DEADLINE).unwrap();
@@ -107,7 +107,8 @@ fn an_evicted_subscriber_prints_what_it_got_and_fails() {
     let gaps: Vec<_> = outcome.stderr.drain(..outcome.stderr.len() - 1).collect();
     assert!(missed(&gaps) > 0);
     outcome.fails(1, &["evicted", "--lag drop-oldest"]);
-    publisher.output();
+    assert!(publisher.next_warning().ends_with("the subscriber fell too far behind"));
+    publisher.exit().fails(1, &["1 of the subscribers may lack messages"]);
 }
 
 #[test]

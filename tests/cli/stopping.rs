@@ -73,12 +73,13 @@ fn a_signal_ends_a_publisher_whose_subscriber_does_not_read() {
     publisher.signal(Signal::INT);
     let published = publisher.exit();
     let (received, output) = subscriber.finish();
-    assert_eq!(published.status, Some(0));
     assert!(output.chunks(6).all(|line| line == b"again\n"));
     // Whether its last lines still fitted is a race, but a loss is never silent.
     if received.status != Some(0) {
         received.fails(1, &["lost the publisher"]);
-        assert!(published.stderr[0].contains("stopped before 1 of the subscribers"));
+    }
+    if received.status != Some(0) || published.status != Some(0) {
+        published.fails(1, &["stopped before 1 of the subscribers"]);
     }
 }
 
@@ -102,11 +103,11 @@ fn a_killed_publisher_fails_its_subscriber() {
 }
 
 #[test]
-fn a_killed_subscriber_is_reported_and_the_publisher_goes_on() {
+fn a_killed_subscriber_is_reported_and_the_publisher_fails_at_its_end() {
     let (publisher, mut stdin, subscriber) = quiet_pair("rc");
     drop(subscriber);
     assert!(publisher.next_warning().starts_with("verbline: lost the subscriber at 127.0.0.1:"));
     stdin.write_all(b"two\n").unwrap();
     drop(stdin);
-    publisher.output();
+    publisher.exit().fails(1, &["1 of the subscribers may lack messages"]);
 }

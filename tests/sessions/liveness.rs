@@ -160,3 +160,25 @@ fn a_node_tells_a_pause_a_crash_a_restart_and_a_clean_close_apart() {
     assert!(second_life.shutdown(PATIENCE).wait().is_empty());
     assert_eq!(ending(), None);
 }
+
+#[test]
+fn a_publisher_hears_of_a_subscriber_that_is_cut_off_but_not_of_one_that_leaves() {
+    let publisher = Node::builder().listen("127.0.0.1:0").start().unwrap();
+    let mut subscriber = worker();
+    let connection = subscriber.connect(publisher.local_addr().unwrap()).unwrap();
+    let topic = publisher.publisher("a.b").unwrap();
+    let [leaving, _] = ["a.b", "a.*"].map(|it| subscriber.subscribe(connection, it).unwrap());
+    for count in [2, 1] {
+        eventually("the publisher counts them", || {
+            subscriber.poll(|_, _| ());
+            topic.subscribers() == count
+        });
+        subscriber.unsubscribe(leaving);
+    }
+    drop(subscriber);
+    let lost = next_event(&publisher, |event| match event {
+        NodeEvent::SubscriberLost { pattern, error, .. } => Some((pattern, error.kind())),
+        _ => None,
+    });
+    assert_eq!(lost, ("a.*".to_owned(), ErrorKind::Aborted));
+}

@@ -1,6 +1,7 @@
 //! The control plane as users meet it: addresses, keys, transports, and peers that die.
 
 mod admission;
+mod devices;
 mod limits;
 mod liveness;
 mod log;

@@ -238,6 +238,12 @@ impl Core {
                     self.shared.events.update(|events| events.push(&peer.route, news));
                 }
             }
+            Event::SubscriberLost { connection, pattern, error } => {
+                if let Some(route) = self.route(connection) {
+                    let news = News::SubscriberLost(pattern.to_owned(), error.clone());
+                    self.shared.events.update(|events| events.push(route, news));
+                }
+            }
             Event::Transferred { batch, result } => self.on_transferred(batch, result),
             Event::Notice { connection, payload } => self.on_notice(worker, connection, payload),
             Event::Unbound { .. } => self.rejoin(worker),

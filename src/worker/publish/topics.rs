@@ -229,6 +229,22 @@ impl Worker {
         }
     }
 
+    pub(in crate::worker) fn end_subscriber(
+        &mut self,
+        key: Key,
+        error: Option<&Error>,
+        handler: &mut impl Handler,
+    ) {
+        let pattern = self.topics.subscribers.get(&key).map(|each| each.pattern.clone());
+        self.topics.remove_subscriber(key);
+        let unasked =
+            |error: &&Error| !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Closed);
+        if let (Some(pattern), Some(error)) = (pattern, error.filter(unasked)) {
+            let connection = ConnectionId(key.connection);
+            handler(self, Event::SubscriberLost { connection, pattern: &pattern, error });
+        }
+    }
+
     pub(in crate::worker) fn report_topics(&mut self, handler: &mut impl Handler) {
         for _ in 0..self.topics.news.len() {
             let Some(id) = self.topics.news.pop_front() else { break };

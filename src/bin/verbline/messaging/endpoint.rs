@@ -32,8 +32,7 @@ pub struct Endpoint {
 struct Peers {
     open: BTreeMap<ConnectionId, SocketAddr>,
     closing: bool,
-    /// What a peer is called on stderr, if its loss is to be reported there.
-    role: Option<&'static str>,
+    lost_subscribers: usize,
 }
 
 impl Endpoint {
@@ -44,8 +43,9 @@ impl Endpoint {
         Ok(Self { worker, stop, mode, peers: Peers::default() })
     }
 
-    pub fn report_lost(&mut self, role: &'static str) {
-        self.peers.role = Some(role);
+    /// How many were evicted or failed while they were subscribed. Each has been reported.
+    pub fn lost_subscribers(&self) -> usize {
+        self.peers.lost_subscribers
     }
 
     pub fn listen(&mut self, address: &str) -> Result<()> {
@@ -130,11 +130,11 @@ impl Peers {
                     worker.close(connection);
                 }
             }
-            Event::Closed { connection, error, .. } => {
-                let address = self.open.remove(&connection);
-                if let (Some(role), Some(address), Some(error)) = (self.role, address, error) {
-                    warn(format_args!("lost the {role} at {address}: {error}"));
-                }
+            Event::Closed { connection, .. } => _ = self.open.remove(&connection),
+            Event::SubscriberLost { connection, error, .. } => {
+                self.lost_subscribers += 1;
+                let place = self.open.get(&connection).map(|address| format!(" at {address}"));
+                warn(format_args!("lost the subscriber{}: {error}", place.unwrap_or_default()));
             }
             Event::Device(ref event) => warn(event),
             _ => {}

@@ -7,13 +7,14 @@ use verbline::{SendError, TopicId, Worker};
 
 use super::endpoint::{Endpoint, readable};
 use super::input::Lines;
-use crate::failure::{Failure, Result, warn};
+use crate::failure::{Failure, Result};
 use crate::network::{NetworkArgs, parse_address};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 A line may be any bytes, up to 64 MiB, and is sent without its newline. It goes to those who are
-subscribed at the time. At the end of the input, pub exits once they have everything.
+subscribed at the time. At the end of the input, pub exits once they have everything. The status
+is 1 if one of them was lost or evicted.
 
 Example:
   seq 3 | verbline pub --listen 127.0.0.1:7471 prices.eur --wait-for 1")]
@@ -38,7 +39,6 @@ pub fn run(args: &Args) -> Result<()> {
     let topic = endpoint.worker.topic(&args.topic);
     let topic =
         topic.map_err(|error| Failure::usage(format!("{error}; write it like prices.eur")))?;
-    endpoint.report_lost("subscriber");
     endpoint.listen(&args.listen)?;
     while endpoint.worker.subscribers(topic) < args.wait_for && !endpoint.stop.is_requested() {
         endpoint.wait([None, None], None, |_, _| {})?;
@@ -75,11 +75,14 @@ fn publish_lines(worker: &mut Worker, topic: TopicId, lines: &mut Lines) -> Resu
     Ok(true)
 }
 
-/// A subscriber that dies or stalls fails by itself, and is no failure of the publisher's.
+/// A subscriber that is lost holds up no other, so it is only now that the command fails.
 fn deliver(endpoint: &mut Endpoint) -> Result<()> {
-    let abandoned = endpoint.close(|_, _| {})?;
-    if abandoned > 0 {
-        warn(format_args!("stopped before {abandoned} of the subscribers had everything"));
+    match (endpoint.close(|_, _| {})?, endpoint.lost_subscribers()) {
+        (0, 0) => Ok(()),
+        (0, lost) => Err(Failure::new(format!("{lost} of the subscribers may lack messages"))),
+        (abandoned, lost) => Err(Failure::new(format!(
+            "stopped before {} of the subscribers had everything",
+            abandoned + lost
+        ))),
     }
-    Ok(())
 }
