@@ -8,6 +8,11 @@ pub(crate) trait Environment: Send + Sync {
 
     /// Unpredictable to peers.
     fn random(&self) -> u64;
+
+    /// Where a new connection's PSNs or UD sequence numbers begin.
+    fn first_sequence(&self) -> u32 {
+        self.random() as u32
+    }
 }
 
 pub(crate) struct System;
