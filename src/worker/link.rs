@@ -159,7 +159,9 @@ impl Link {
         body_len: usize,
         outlet: &mut Outlet<'_>,
     ) -> Option<&mut OpenPacket> {
-        if self.open.as_ref().is_some_and(|open| !(outlet.packing && open.fits(body_len))) {
+        // Without packing, one that was opened to make room is still for the first frame.
+        let takes_more = |open: &OpenPacket| outlet.packing || open.len == self.headers_len;
+        if self.open.as_ref().is_some_and(|open| !(takes_more(open) && open.fits(body_len))) {
             self.seal(outlet);
         }
         if self.open.is_none()
