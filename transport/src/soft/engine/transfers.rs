@@ -2,8 +2,8 @@
 //!
 //! A link watches over a packet only until its verdict, which for a READ comes before the data.
 //! So while the data is late, an empty WRITE asks whether the peer is still there. One that is
-//! gone fails the READ, one that answers uses up its retries, and one that is not being polled is
-//! waited for, as it is with a send.
+//! gone fails the READ, one that answers is given about a minute, and one that is not being polled
+//! is waited for, as it is with a send.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +17,9 @@ use crate::device::{Status, TransferRequest};
 use crate::soft::link::{Incoming, LinkHint, Links, Outgoing, Peer, Refusal, Route, Slot};
 use crate::soft::link::{Tag, Verdict};
 use crate::soft::operation::{Loan, MAX_TRANSFER, Operation, Ticket};
+
+/// The data may be queued behind other READs' on a slow link, so this is far above a retry count.
+const MAX_ANSWERED_PROBES: u8 = 128;
 
 pub(super) struct Transfer {
     pub span: Span,
@@ -163,7 +166,7 @@ impl<L: Links> Engine<L> {
             let Some(Wqe { progress, payload: Payload::Transfer(read), .. }) = late else {
                 continue;
             };
-            if read.timeouts > qp.retries.count {
+            if read.timeouts >= MAX_ANSWERED_PROBES {
                 *progress = Progress::Done(Status::RETRY_EXCEEDED);
                 self.fail(slot);
                 continue;
