@@ -132,7 +132,7 @@ impl Control {
         local: LocalPort,
     ) -> Result<Lease, Error> {
         let srq = self.srq(place, kind)?;
-        let first_sequence = self.environment.random() as u32;
+        let first_sequence = self.environment.first_sequence();
         let xrc_session = (kind == QpKind::Xrc).then_some(session);
         let sharers = (kind != QpKind::Rc).then_some(Sharers { place, xrc_session });
         if let Some(shared) = sharers.and_then(|sharers| self.shared_qps.get_mut(&sharers)) {

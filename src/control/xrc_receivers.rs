@@ -61,7 +61,7 @@ impl Control {
         let context = Owner { worker: None, qp: Some(serial) }.context();
         let qp =
             self.ports.get(port).device()?.create_xrc_recv_qp(context).map_err(Error::device)?;
-        let psn = Psn::new(self.environment.random() as u32);
+        let psn = Psn::new(self.environment.first_sequence());
         let connect = || queue::connect(&*qp, QpType::XrcRecv, &local, psn, sender);
         self.resolving(sender.address.gid, connect)?;
         let end = end_of(&local, qp.number(), psn);

@@ -159,3 +159,30 @@ impl Table {
 fn grow(slots: &mut Vec<Slot>, len: usize) {
     slots.resize_with(len, Slot::default);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::channel::Purpose;
+    use super::*;
+    use crate::wire::channel::Timeout;
+
+    #[test]
+    fn a_key_finds_its_own_channel_alone_as_generations_cross_each_power_of_two() {
+        for bits in [16, 24, 32, 48] {
+            let mut table = Table::new(Token::new(0, 0));
+            let id = table.next_id().unwrap();
+            let open =
+                |table: &mut Table| table.insert(id, Channel::new(Purpose::Call, Timeout::NONE));
+            let mut old = vec![open(&mut table)];
+            table.slot_mut(id).unwrap().generation = (1 << bits) - 3;
+            // After 2^48 channels in one slot, the first key would come again.
+            for _ in 0..if bits < 48 { 6 } else { 3 } {
+                table.remove(id);
+                let key = open(&mut table);
+                assert!(key.id() == id && table.find(key).is_some());
+                assert!(old.iter().all(|&key| table.find(key).is_none()));
+                old.push(key);
+            }
+        }
+    }
+}

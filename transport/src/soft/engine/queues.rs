@@ -12,6 +12,9 @@ use crate::device::{QpAttributes, QpNumber, QpState, QpType, RecvRequest, Retrie
 use crate::soft::link::{LinkHint, MAX_INLINE, Peer, Route, Slot, destination};
 use crate::soft::shared::{NewQp, QpStatus};
 
+/// Just short of where sequence numbers wrap, so that every busy QP tries that out early.
+const FIRST_SEND: u32 = u32::MAX - 50;
+
 pub(super) struct Table<T>(Vec<Option<T>>);
 
 impl<T> Default for Table<T> {
@@ -170,10 +173,10 @@ impl Qp {
             qkey: QKey::default(),
             retries: Retries { timeout: AckTimeout(0), count: 0, rnr_count: 0 },
             sends: VecDeque::with_capacity(new.send_depth as usize),
-            first_send: 0,
+            first_send: FIRST_SEND,
             adopted: VecDeque::new(),
             front_moved: None,
-            first_held: 0,
+            first_held: FIRST_SEND,
             send_depth: new.send_depth,
             stalled: false,
             resume_at: None,
