@@ -15,7 +15,7 @@ use crate::wire::packet::Flow;
 const FLOOR: u8 = 2;
 const MAX_WINDOW: u8 = 64;
 /// The floor, and the control buffer.
-const BUFFERS_PER_CONNECTION: u32 = FLOOR as u32 + 1;
+pub(crate) const BUFFERS_PER_CONNECTION: u32 = FLOOR as u32 + 1;
 
 /// The peer sent a packet that no buffer was promised for.
 #[derive(Debug, PartialEq, Eq)]

@@ -17,6 +17,7 @@ use crate::control::ports::{Port, Ports};
 use crate::control::thread::ControlThread;
 use crate::control::{Commons, Control};
 use crate::environment::Environment;
+use crate::proto::credit::BUFFERS_PER_CONNECTION;
 use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
 use crate::{ConnectionId, Error, ErrorKind, NodeId, Transport};
@@ -180,6 +181,9 @@ fn open_queues(
 ) -> Result<(Vec<Queue>, Arc<Budget>), DeviceError> {
     let budget = Budget::fit_sharing(device.info(), workers, blocks.clone())?;
     let owner = |index| Owner { worker: Some(WorkerIndex(index as u16)), qp: None };
-    let queues = (0..workers).map(|index| Queue::open(device, &budget, owner(index).context()));
-    Ok((queues.collect::<Result<_, _>>()?, budget))
+    let open = |index| {
+        let queue = Queue::open(device, &budget, owner(index).context())?;
+        queue.plan().check(device.info(), BUFFERS_PER_CONNECTION).map(|()| queue)
+    };
+    Ok(((0..workers).map(open).collect::<Result<_, _>>()?, budget))
 }

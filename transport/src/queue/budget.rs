@@ -155,6 +155,21 @@ impl Budget {
         self.charge(entries.next_power_of_two() as usize * entry_bytes, what)
     }
 
+    /// Why an SRQ of the planned depth cannot have `wanted` more buffers.
+    pub(super) fn full_srq(&self, plan: &Plan, wanted: u32) -> DeviceError {
+        let depth = plan.srq_depth;
+        match self.limit.filter(|limit| limit / self.workers / BUFFER_LEN / 2 == depth as usize) {
+            Some(limit) => {
+                let [more, held] = [wanted, depth].map(|count| kib(count as usize * BUFFER_LEN));
+                shortage(format!("pin {more} for receive buffers beside an SRQ's {held}"), limit)
+            }
+            None => {
+                let cause = format!("it has the {depth} that it can hold; use RC or UD");
+                DeviceError::exhausted("add receive buffers to an SRQ", cause)
+            }
+        }
+    }
+
     /// Sizes one worker's queue.
     pub(super) fn plan(&self, device: &DeviceInfo) -> Plan {
         let share = self.limit.map_or(AMPLE_PER_WORKER, |limit| limit / self.workers);
@@ -168,7 +183,8 @@ impl Budget {
         let srq_depth = most.min(device.max_srq_depth).min(cq_room / QpKind::ALL.len() as u32);
         let connected_slot =
             if share < TIGHT_PER_WORKER { SendSlot::NARROW } else { SendSlot::WIDE };
-        Plan { send_buffers, send_budget, srq_depth, connected_slot }
+        let max_send_depth = device.max_qp_depth;
+        Plan { send_buffers, send_budget, srq_depth, max_send_depth, connected_slot }
     }
 }
 
@@ -181,12 +197,34 @@ pub struct Plan {
     pub send_budget: u32,
     /// The most receives in each SRQ.
     pub srq_depth: u32,
+    pub(super) max_send_depth: u32,
     pub(super) connected_slot: SendSlot,
 }
 
 impl Plan {
     /// Receives that may be out of the SRQ, being read, and so must not be promised to peers.
     pub const RECEIVE_SLACK: u32 = POLL_BATCH as u32;
+
+    /// Fails unless each SRQ can promise `receives` buffers, and each QP has room for a send
+    /// beside its drain marker.
+    pub fn check(&self, device: &DeviceInfo, receives: u32) -> Result<()> {
+        let receives = receives + Self::RECEIVE_SLACK;
+        // Sends take a quarter of a small CQ.
+        let others = QpKind::ALL.len() as u32 * receives + DRAIN_MARKERS;
+        let (what, most, least) = if device.max_qp_depth < 2 {
+            ("send queues", device.max_qp_depth, 2)
+        } else if device.max_srq_depth < receives {
+            ("SRQs", device.max_srq_depth, receives)
+        } else if self.srq_depth < receives {
+            ("CQs", device.max_cq_entries, others + (others - 1) / 3)
+        } else {
+            return Ok(());
+        };
+        let cause = format!(
+            "its {what} hold {most} entries and Verbline needs {least}; choose another device"
+        );
+        Err(DeviceError::unsupported(format!("use {}", device.name), cause))
+    }
 
     pub(super) fn receive_room(&self) -> u32 {
         QpKind::ALL.len() as u32 * self.srq_depth

@@ -7,7 +7,7 @@ use super::datagram::Datagram;
 use super::pool::{BufferIndex, Holder, Loan, Pool};
 use super::supplier::Srq;
 use super::{BUFFER_LEN, POLL_BATCH, QpKind, Queue};
-use crate::device::{Completion, CompletionQueue, DeviceError, GRH_LEN, Mtu, Purpose, QpNumber};
+use crate::device::{Completion, CompletionQueue, GRH_LEN, Mtu, Purpose, QpNumber};
 use crate::device::{RecvRequest, Result, Span, SrqHandle, Status};
 
 /// Any sender can fill the largest MTU, and a buffer too small for it may fail the QP.
@@ -108,14 +108,10 @@ impl Queue {
         let in_all_srqs: u32 = self.receivers.owners().map(|receiver| receiver.pool.len()).sum();
         let receiver = self.receivers.get_mut(key).expect("SRQs are never removed");
         let room = (plan.srq_depth - receiver.pool.len()).min(plan.receive_room() - in_all_srqs);
-        let count = count.min(room);
-        if count == 0 {
-            let cause = format!(
-                "it has the {} that memory and the device allow; raise `ulimit -l` if that is low",
-                receiver.pool.len()
-            );
-            return Err(DeviceError::exhausted("add receive buffers to an SRQ", cause));
+        if room == 0 {
+            return Err(self.supplier.budget.full_srq(&plan, count));
         }
+        let count = count.min(room);
         for index in receiver.pool.grow(count, &self.supplier)? {
             let span = receiver.pool.hand_over(index, Holder::Device);
             receiver.queue_up(key, index, span);

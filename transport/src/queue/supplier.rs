@@ -136,6 +136,7 @@ impl Supplier {
             return Err(DeviceError::invalid("create a QP", "its SRQ is for another kind of QP"));
         }
         let send_depth = if qp_type == QpType::Rc { RC_SEND_DEPTH } else { SHARED_SEND_DEPTH };
+        let send_depth = send_depth.min(self.plan.max_send_depth);
         let slot =
             if qp_type == QpType::Ud { SendSlot::DATAGRAM } else { self.plan.connected_slot };
         let ring = self.budget.charge_ring(send_depth, slot.pinned, "a QP")?;

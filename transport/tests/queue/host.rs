@@ -60,7 +60,8 @@ impl Host {
         for kind in [QpKind::Rc, QpKind::Ud, QpKind::Xrc, QpKind::Xrc, QpKind::Xrc] {
             let srq = queue.supplier().create_srq(kind, EventContext(0))?;
             let id = queue.add_srq(Arc::clone(&srq));
-            queue.grow(id, BUFFERS_PER_SRQ)?;
+            // The CQ has room for three full ones.
+            queue.grow(id, BUFFERS_PER_SRQ.min(3 * queue.plan().srq_depth / 5))?;
             srqs.push((id, srq));
         }
         Ok(Self {

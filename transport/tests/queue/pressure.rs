@@ -8,7 +8,7 @@ use crate::rig::Rig;
 
 /// Shared memory has no small CQ, but there too the send budget is spent.
 pub fn two_hundred_qps_that_fail_together_do_not_overrun_a_small_cq(profile: Option<Profile>) {
-    let mut rig = Rig::new(profile.map(|profile| Profile { max_cq_entries: 200, ..profile }));
+    let mut rig = Rig::new(profile.map(|profile| Profile { max_cq_entries: 64, ..profile }));
     let pairs: Vec<_> = (0..200).map(|_| rig.rc_pair().unwrap()).collect();
     for (side, host) in rig.hosts.iter_mut().enumerate() {
         host.polled = false;
