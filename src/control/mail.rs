@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use verbline_transport::device::{Address, AsyncEvent, EventContext, QpNumber, QueuePair};
+use verbline_transport::device::{Address, AsyncEvent, EventContext, Gid, QpNumber, QueuePair};
 use verbline_transport::queue::{Ah, Destination, Qp, Queue, Srq};
 use verbline_transport::{Mailbox, Signal};
 
@@ -250,4 +250,6 @@ pub struct ConnectionInfo {
     pub max_message_len: usize,
     /// On the connecting side: each better transport, and why it is not used.
     pub skipped: Vec<(Transport, String)>,
+    /// On RDMA, ours and then the peer's.
+    pub(crate) gids: Option<[Gid; 2]>,
 }

@@ -21,7 +21,7 @@ use crate::settings::Settings;
 use crate::wire::control::{ConnectionNumber, End, Message, Queues, Request};
 use crate::wire::control::{TransportCode, WorkerIndex, XrcPair};
 use crate::wire::packet::Token;
-use crate::{Error, ErrorKind, QpKind};
+use crate::{Error, ErrorKind, QpKind, Transport};
 
 /// Smaller buffers than this leave no room for a frame.
 const LEAST_PACKET_LEN: usize = 256;
@@ -153,8 +153,19 @@ impl Control {
         self.is_ready(lease)?;
         let session = self.sessions.get(&connection.session).ok_or_else(session_ended)?;
         let (greeting, ends) = session.peer().ok_or_else(session_ended)?;
+        let transport = self.ports.get(port).transport;
+        let peer_address = match peer.queues {
+            Queues::Rc(end) => Some(end.address),
+            Queues::Ud { address, .. } => Some(address),
+            Queues::Xrc { .. } => {
+                let offer = greeting.offers.iter().find(|it| it.transport == transport.into());
+                offer.and_then(|offer| Some(offer.port.as_ref().ok()?.address))
+            }
+        };
+        let gids = peer_address.map(|peer| [lease.local.address.gid, peer.gid]);
         let info = ConnectionInfo {
-            transport: self.ports.get(port).transport,
+            transport,
+            gids: gids.filter(|_| transport == Transport::Rdma),
             qp: kind,
             peer: ends.peer,
             peer_node: NodeId(greeting.node.0),

@@ -71,17 +71,30 @@ impl Worker {
 
     #[cold]
     pub(super) fn fail(&mut self, token: Token, error: Error) {
+        let error = self.with_gids(token, error);
         self.end_and_tell(token, &error.clone(), Cause::Failed(error));
     }
 
     pub(super) fn fail_unexplained(&mut self, token: Token, error: Error) {
+        let error = self.with_gids(token, error);
         let patience = self.outlets.environment.now() + EXPLANATION_PATIENCE;
         self.agenda.wake_at(patience);
         self.end_and_tell(token, &error.clone(), Cause::Unexplained { error, patience });
     }
 
+    /// On a path that has never carried a packet, a wrong GID is the likeliest cause.
+    fn with_gids(&self, token: Token, error: Error) -> Error {
+        let unproved = self.connections.get(token).filter(|it| it.awaits_first_packet());
+        match unproved.and_then(|connection| connection.info.as_ref()?.gids) {
+            Some([ours, theirs]) if blames_path(&error) => {
+                error.prefixed(format_args!("from GID {ours} to GID {theirs}"))
+            }
+            _ => error,
+        }
+    }
+
     fn end_and_tell(&mut self, token: Token, reason: &Error, cause: Cause) {
-        let path_failed = matches!(reason.kind(), ErrorKind::Transport | ErrorKind::Unreachable);
+        let path_failed = blames_path(reason);
         if path_failed && self.fall_back(token, reason) {
             return;
         }
@@ -231,6 +244,10 @@ impl Worker {
             handler(self, Event::Closed { connection, error: error.as_ref(), unconfirmed });
         }
     }
+}
+
+fn blames_path(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Transport | ErrorKind::Unreachable)
 }
 
 /// Why the connection ended, or `None` if nothing was lost either way.
