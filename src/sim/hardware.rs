@@ -5,6 +5,8 @@ use std::time::Duration;
 use verbline_transport::device::Mtu;
 use verbline_transport::soft::sim::{self, Adapter, Addressing, Model, Profile};
 
+const DAY: Duration = Duration::from_secs(86_400);
+
 /// How the network behaves. Start from the default: 25 Gb/s with a 10 µs round trip, losing only
 /// the datagrams that overflow a 1 MiB switch buffer.
 ///
@@ -38,7 +40,6 @@ impl Default for Conditions {
 
 impl Conditions {
     pub(super) fn model(self) -> Model {
-        const DAY: Duration = Duration::from_secs(86_400);
         let Self { latency, jitter, bits_per_second, switch_buffer, loss, duplication, reordering } =
             self;
         for (name, share) in
@@ -71,6 +72,9 @@ pub enum Quirk {
     InfiniBand,
     /// RoCE v2 over IPv6.
     Ipv6,
+    /// The usable RoCE GID is at this index. From 3 up it follows holes, and link-local and RoCE v1
+    /// entries from which nothing is routed.
+    GidIndex(u8),
     /// A 1 KiB MTU, as on Ethernet without jumbo frames.
     SmallMtu,
     /// No XRC.
@@ -79,6 +83,12 @@ pub enum Quirk {
     NoInline,
     /// A CQ has at most this many entries.
     MaxCqEntries(u32),
+    /// A send queue has at most this many slots.
+    MaxSendDepth(u32),
+    /// Each send completes this much later, and so perhaps after its answer has arrived.
+    LateCompletions(Duration),
+    /// Every connection's PSNs or UD sequence numbers begin here, instead of at random.
+    FirstSequence(u32),
     /// The locked-memory limit, in bytes. Rings count as much as they do on mlx5.
     LockedMemory(usize),
     /// A destroyed QP's completions stay in the CQ, instead of being deleted.
@@ -97,10 +107,14 @@ pub(super) fn profile(quirks: &[Quirk]) -> Profile {
         match quirk {
             Quirk::InfiniBand => profile.addressing = Addressing::InfiniBand,
             Quirk::Ipv6 => profile.addressing = Addressing::RoceIpv6,
+            Quirk::GidIndex(index) => profile.gid_index = index,
             Quirk::SmallMtu => profile.mtu = Mtu::B1024,
             Quirk::NoXrc => profile.xrc = false,
             Quirk::NoInline => profile.max_inline = 0,
             Quirk::MaxCqEntries(entries) => profile.max_cq_entries = entries,
+            Quirk::MaxSendDepth(slots) => profile.max_send_depth = slots,
+            Quirk::LateCompletions(delay) => profile.completion_delay = delay.min(DAY),
+            Quirk::FirstSequence(_) => {}
             Quirk::LockedMemory(bytes) => profile.lockable_bytes = bytes,
             Quirk::KeptCompletions => profile.purges_completions = false,
             Quirk::SilentFlush => profile.reports_unsignalled_flushes = false,
@@ -111,12 +125,21 @@ pub(super) fn profile(quirks: &[Quirk]) -> Profile {
     profile
 }
 
+pub(super) fn first_sequence(quirks: &[Quirk]) -> Option<u32> {
+    quirks.iter().rev().find_map(|quirk| match *quirk {
+        Quirk::FirstSequence(first) => Some(first),
+        _ => None,
+    })
+}
+
 /// Something that goes wrong on an adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
     /// A QP fails and is flushed.
     Qp,
+    /// Every QP fails at once.
+    AllQps,
     /// An SRQ fails, and its QPs with it.
     Srq,
     /// A CQ fails and falls silent.
@@ -134,6 +157,9 @@ pub enum Fault {
     Event(u32),
     /// This many calls that make, change or post something succeed, and then one fails.
     CallAfter(u64),
+    /// The last 256 packets that partitions have kept from it arrive after all, even those of
+    /// connections and nodes that have ended.
+    Stragglers,
 }
 
 /// What an adapter holds now, and what has gone wrong on it so far.

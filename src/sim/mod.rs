@@ -41,6 +41,7 @@ pub struct Host(usize);
 
 struct Machine {
     adapter: Adapter,
+    surroundings: Arc<Surroundings>,
     /// A node ends with its last worker.
     control: Weak<Mutex<Control>>,
 }
@@ -55,13 +56,22 @@ pub struct Simulation {
     nodes: Vec<(Host, Stepped)>,
 }
 
-impl Environment for Network {
+struct Surroundings {
+    network: Arc<Network>,
+    first_sequence: Option<u32>,
+}
+
+impl Environment for Surroundings {
     fn now(&self) -> Instant {
-        Network::now(self)
+        self.network.now()
     }
 
     fn random(&self) -> u64 {
-        Network::random(self)
+        self.network.random()
+    }
+
+    fn first_sequence(&self) -> u32 {
+        self.first_sequence.unwrap_or_else(|| self.random() as u32)
     }
 }
 
@@ -89,8 +99,37 @@ impl Simulation {
         workers: usize,
         quirks: &[Quirk],
     ) -> Result<(Host, Vec<Worker>), Error> {
-        let (host, adapter) =
-            (Host(self.machines.len()), self.network.open(hardware::profile(quirks)));
+        let host = self.add_host(quirks);
+        Ok((host, self.restart(host, builder, workers)?))
+    }
+
+    fn add_host(&mut self, quirks: &[Quirk]) -> Host {
+        let (network, first_sequence) = (self.network.clone(), hardware::first_sequence(quirks));
+        self.machines.push(Machine {
+            adapter: network.open(hardware::profile(quirks)),
+            surroundings: Arc::new(Surroundings { network, first_sequence }),
+            control: Weak::new(),
+        });
+        Host(self.machines.len() - 1)
+    }
+
+    /// Starts another node on a host, with the same adapter, GID and QP numbers.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::build_many`], or if the host's last node has not ended.
+    pub fn restart(
+        &mut self,
+        host: Host,
+        builder: Builder,
+        workers: usize,
+    ) -> Result<Vec<Worker>, Error> {
+        let Machine { adapter, surroundings, control } = self.machine(host);
+        if control.strong_count() > 0 {
+            let message = "the host still has a node; drop its workers, or `kill` it";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        adapter.set_gid_index(builder.settings.verbs.gid_index);
         let hardware = adapter.clone();
         let open_device = move |transport, _: &_| match transport {
             Transport::Rdma => {
@@ -98,7 +137,7 @@ impl Simulation {
             }
             _ => Err(Error::new(ErrorKind::Unavailable, "a simulated host has only rdma")),
         };
-        let parts = Parts::open(builder.settings, workers, self.network.clone(), open_device)?;
+        let parts = Parts::open(builder.settings, workers, surroundings.clone(), open_device)?;
         let mut control = Weak::new();
         let workers = parts.into_workers(|commons, ports| {
             let sockets = Sockets { internet: Arc::clone(&self.internet), host };
@@ -106,8 +145,8 @@ impl Simulation {
             control = Arc::downgrade(&inline);
             Ok((inline, None))
         })?;
-        self.machines.push(Machine { adapter, control });
-        Ok((host, workers))
+        self.machines[host.0].control = control;
+        Ok(workers)
     }
 
     /// Polls each worker once, and then [advances](Self::advance). The handler is also given the
@@ -204,6 +243,8 @@ impl Simulation {
                 return true;
             }
             Fault::Event(code) => EventKind::from_code(code),
+            Fault::AllQps => return adapter.fail_all_qps(),
+            Fault::Stragglers => return adapter.release_stragglers(),
             Fault::CallAfter(successes) => {
                 adapter.fail_call_after(successes);
                 return true;
@@ -227,7 +268,11 @@ impl Simulation {
     }
 
     fn adapter(&self, host: Host) -> &Adapter {
-        &self.machines.get(host.0).expect("the host is of another simulation").adapter
+        &self.machine(host).adapter
+    }
+
+    fn machine(&self, host: Host) -> &Machine {
+        self.machines.get(host.0).expect("the host is of another simulation")
     }
 }
 

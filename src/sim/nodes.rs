@@ -31,12 +31,21 @@ impl Simulation {
         builder: NodeBuilder,
         quirks: &[Quirk],
     ) -> Result<(Host, Node), Error> {
+        let host = self.add_host(quirks);
+        Ok((host, self.restart_node(host, builder)?))
+    }
+
+    /// Like [`restart`](Self::restart), for a [`Node`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`NodeBuilder::start`], or if the host's last node has not ended.
+    pub fn restart_node(&mut self, host: Host, builder: NodeBuilder) -> Result<Node, Error> {
         let Builder { settings, threads } = builder;
-        let (host, workers) =
-            self.add_node(Builder { settings, threads: () }, threads.count()?, quirks)?;
+        let workers = self.restart(host, Builder { settings, threads: () }, threads.count()?)?;
         let (node, stepped) = threads.start_stepped(workers)?;
         self.nodes.push((host, stepped));
-        Ok((host, node))
+        Ok(node)
     }
 
     /// Runs every node until `future` is ready, or for `limit` of virtual time at most.

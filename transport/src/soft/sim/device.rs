@@ -13,6 +13,7 @@ use crate::device::{DeviceInfo, Domain, EventContext, Factory, LocalPort, Member
 use crate::device::{Path, Purpose, QKey, QpAttributes, QpHandle, QpNumber, QpSpec, QpState};
 use crate::device::{QueuePair, RegionSpec, Registration, Result, SharedReceiveQueue, SrqSpec};
 use crate::soft::device::SoftDevice;
+use crate::soft::link::destination;
 
 /// Something of the software device's, which works only until the device is lost.
 #[derive(Debug)]
@@ -60,7 +61,7 @@ impl Device for SimDevice {
         if port.world.wire.lock().is_down(port.id) {
             return Err(DeviceError::new(libc::ENETDOWN, action, "the port is down"));
         }
-        Ok(LocalPort { gid_index: port.books.lock().gid_index, ..local })
+        port.choose_gid(local, near, &action)
     }
 
     fn check_reach(&self, local: &LocalPort, remote: &Address) -> Result<()> {
@@ -143,7 +144,12 @@ impl QueuePair for SimQp {
         let action = "modify a QP";
         let qp = self.0.alive(action)?;
         if let Some(path) = &attributes.path {
-            self.0.port.bind_source(Sender::Qp(self.number()), path, action)?;
+            let port = &self.0.port;
+            let most = port.world.wire.lock().path_mtu(port.id, destination(path));
+            if attributes.path_mtu > Some(most) {
+                return Err(DeviceError::invalid(action, "its MTU is above that of the path"));
+            }
+            port.bind_source(Sender::Qp(self.number()), path, action)?;
         }
         qp.modify(attributes)
     }

@@ -21,6 +21,8 @@ struct Progress {
     delivered: u64,
     /// The verdict on the next packet, after which the lane takes no more.
     refusal: Option<Verdict>,
+    /// The sender has given the lane up.
+    abandoned: bool,
 }
 
 /// The receiver's side of a lane. It travels with the packets, so the receiver keeps no table,
@@ -28,13 +30,14 @@ struct Progress {
 #[derive(Debug)]
 struct FarEnd {
     key: LaneKey,
-    /// `None` once the sender has given the lane up.
-    progress: Mutex<Option<Progress>>,
+    progress: Mutex<Progress>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Numbered {
     pub packet: Packet,
+    /// It arrives even if its lane has been given up.
+    pub straggles: bool,
     number: u64,
     far_end: Arc<FarEnd>,
 }
@@ -55,7 +58,9 @@ impl Numbered {
     /// Offers the packet to `accept` if it is the next, and returns the answer, if any.
     pub fn arrive(&self, accept: impl FnOnce(&Packet) -> Verdict) -> Option<Ack> {
         let mut progress = self.far_end.progress.lock();
-        let progress = progress.as_mut().filter(|progress| self.number <= progress.delivered)?;
+        if self.number > progress.delivered || (progress.abandoned && !self.straggles) {
+            return None;
+        }
         if self.number == progress.delivered && progress.refusal.is_none() {
             match accept(&self.packet) {
                 Verdict::Delivered => progress.delivered += 1,
@@ -70,6 +75,8 @@ impl Numbered {
 pub(super) struct Lane {
     far_end: Arc<FarEnd>,
     unanswered: VecDeque<(Tag, Numbered)>,
+    /// When each of those first leaves its port. No timer runs before that.
+    departures: VecDeque<Duration>,
     sent: u64,
     retries: Retries,
     retried: u8,
@@ -78,16 +85,22 @@ pub(super) struct Lane {
 
 impl Lane {
     pub fn new(key: LaneKey, retries: Retries, now: Duration) -> Self {
-        let far_end = Arc::new(FarEnd { key, progress: Mutex::new(Some(Progress::default())) });
-        let unanswered = VecDeque::new();
-        Self { far_end, unanswered, sent: 0, retries, retried: 0, waiting_since: now }
+        let far_end = Arc::new(FarEnd { key, progress: Mutex::default() });
+        let (unanswered, departures) = Default::default();
+        Self { far_end, unanswered, departures, sent: 0, retries, retried: 0, waiting_since: now }
     }
 
     pub fn push(&mut self, tag: Tag, packet: Packet) -> Numbered {
-        let numbered = Numbered { packet, number: self.sent, far_end: Arc::clone(&self.far_end) };
+        let far_end = Arc::clone(&self.far_end);
+        let numbered = Numbered { packet, straggles: false, number: self.sent, far_end };
         self.sent += 1;
         self.unanswered.push_back((tag, numbered.clone()));
         numbered
+    }
+
+    /// Follows each [`push`](Self::push).
+    pub fn note_departure(&mut self, at: Duration) {
+        self.departures.push_back(at);
     }
 
     /// Whether every packet has had its verdict. The lane must then be dropped.
@@ -96,7 +109,8 @@ impl Lane {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        Some(self.waiting_since + self.retries.timeout.duration()?)
+        let left = self.departures.front().copied().unwrap_or_default();
+        Some(self.waiting_since.max(left) + self.retries.timeout.duration()?)
     }
 
     pub fn acknowledge(&mut self, ack: &Ack, now: Duration, verdicts: &mut Vec<(Tag, Verdict)>) {
@@ -106,6 +120,7 @@ impl Lane {
         let delivered = |(_, sent): &mut (Tag, Numbered)| sent.number < ack.progress.delivered;
         while let Some((tag, _)) = self.unanswered.pop_front_if(delivered) {
             verdicts.push((tag, Verdict::Delivered));
+            self.departures.pop_front();
             (self.retried, self.waiting_since) = (0, now);
         }
         if let Some(refusal) = ack.progress.refusal {
@@ -130,6 +145,6 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        *self.far_end.progress.lock() = None;
+        self.far_end.progress.lock().abandoned = true;
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::SimCq;
 use super::arrival::Arrival;
-use super::lane::{Lane, LaneKey, Numbered};
+use super::lane::{Ack, Lane, LaneKey, Numbered};
 use super::port::{Port, Sender};
 use super::wire::{Body, Frame, Packet, Station};
 use crate::device::{AckTimeout, AnyCq, Cq, Mtu, Retries};
@@ -27,22 +27,25 @@ pub(crate) struct SimLinks {
     /// The limits of each QP that has posted.
     pub(super) retries: BTreeMap<Slot, Retries>,
     lanes: BTreeMap<LaneKey, Lane>,
-    /// Datagrams, and when each will have left the port.
+    /// Datagrams, and when each will be known to have left the port.
     leaving: VecDeque<(Duration, Tag)>,
+    /// Acknowledgements that have arrived, and when each will be acted on.
+    acks: VecDeque<(Duration, Ack)>,
     verdicts: Vec<(Tag, Verdict)>,
 }
 
 impl SimLinks {
     pub(super) fn new(port: Arc<Port>, station: Station) -> Self {
         let retries = [(Slot::RESPONSES, RESPONSE_RETRIES)].into();
-        let (arrived, lanes, leaving, verdicts) = Default::default();
-        Self { port, station, arrived, retries, lanes, leaving, verdicts }
+        let (arrived, lanes, leaving, acks, verdicts) = Default::default();
+        Self { port, station, arrived, retries, lanes, leaving, acks, verdicts }
     }
 
     /// When there will next be something to settle, if nothing arrives.
     pub(super) fn next_due(&self) -> Option<Duration> {
         let departure = self.leaving.front().map(|&(at, _)| at);
-        self.lanes.values().filter_map(Lane::deadline).chain(departure).min()
+        let ack = self.acks.front().map(|&(at, _)| at);
+        self.lanes.values().filter_map(Lane::deadline).chain(departure).chain(ack).min()
     }
 
     fn elapsed(&self) -> Duration {
@@ -75,14 +78,21 @@ impl SimLinks {
             let (key, now) = ((tag.qp, *peer), self.elapsed());
             let lane = self.lanes.entry(key).or_insert_with(|| Lane::new(key, retries, now));
             let numbered = lane.push(tag, packet);
-            self.transmit(peer, Body::Reliable(numbered));
+            let left = self.transmit(peer, Body::Reliable(numbered));
+            self.lanes.entry(key).and_modify(|lane| lane.note_departure(left));
         } else {
             // No port's own GID spells a LID, so one that does stands for a path without a GID.
             let (source, has_grh) = (self.port.address(), lid_of_gid(peer.gid).0 == 0);
             let left = self.transmit(peer, Body::Datagram { packet, source, has_grh });
-            self.leaving.extend(tag.map(|tag| (left, tag)));
+            self.leaving.extend(tag.map(|tag| (left + self.port.profile.completion_delay, tag)));
         }
         Ok(())
+    }
+
+    fn acknowledge(&mut self, ack: &Ack, now: Duration) {
+        if let Some(lane) = self.lanes.get_mut(&ack.key()) {
+            lane.acknowledge(ack, now, &mut self.verdicts);
+        }
     }
 
     fn resend_overdue(&mut self, now: Duration) {
@@ -133,6 +143,9 @@ impl Links for SimLinks {
 
     fn settle(&mut self, _promptly: bool, verdicts: &mut Vec<(Tag, Verdict)>) {
         let now = self.elapsed();
+        while let Some((_, ack)) = self.acks.pop_front_if(|(at, _)| *at <= now) {
+            self.acknowledge(&ack, now);
+        }
         self.resend_overdue(now);
         verdicts.append(&mut self.verdicts);
         while let Some((_, tag)) = self.leaving.pop_front_if(|(at, _)| *at <= now) {
@@ -171,12 +184,10 @@ impl Links for SimLinks {
                     self.port.world.wire.lock().send(frame, Some(from));
                 }
             }
-            Body::Ack(ack) => {
-                let now = self.elapsed();
-                if let Some(lane) = self.lanes.get_mut(&ack.key()) {
-                    lane.acknowledge(&ack, now, &mut self.verdicts);
-                }
-            }
+            Body::Ack(ack) => match self.port.profile.completion_delay {
+                Duration::ZERO => self.acknowledge(&ack, self.elapsed()),
+                delay => self.acks.push_back((self.elapsed() + delay, ack)),
+            },
         }
     }
 

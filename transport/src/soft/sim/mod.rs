@@ -7,6 +7,7 @@
 mod arrival;
 mod cq;
 mod device;
+mod gids;
 mod lane;
 mod links;
 mod network;

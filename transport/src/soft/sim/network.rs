@@ -185,6 +185,11 @@ impl Adapter {
         Ok(self.device())
     }
 
+    /// Has it use this entry of its GID table, or with `None` choose one.
+    pub fn set_gid_index(&self, index: Option<u8>) {
+        self.port.books.lock().wanted_gid_index = index;
+    }
+
     /// Takes the port down, unless it is. Its QPs keep their state, and its groups forget it.
     pub fn take_down(&self) -> bool {
         let changed = self.port.world.wire.lock().set_down(self.port.id, true);
@@ -243,6 +248,12 @@ impl Adapter {
         books.failing_call = Some(books.counters.calls.saturating_add(successes).saturating_add(1));
     }
 
+    /// Sends on the latest packets that partitions have kept from it, even those of QPs that are
+    /// gone. Returns false if there are none.
+    pub fn release_stragglers(&self) -> bool {
+        self.port.world.wire.lock().release_stragglers(self.port.id)
+    }
+
     /// Raises an event on a CQ, QP or SRQ chosen by the seed, or on the port, as its kind needs.
     /// Returns false if there is no such object.
     pub fn inject(&self, kind: EventKind) -> bool {
@@ -270,6 +281,13 @@ impl Adapter {
         let suitable: Vec<_> = elements.into_values().filter(|each| suits(each.0)).collect();
         let chosen = self.port.world.wire.lock().rng.choice(suitable);
         chosen.map(|(_, context)| self.inject_on(kind, Some(context))).is_some()
+    }
+
+    /// Returns false if it has none.
+    pub fn fail_all_qps(&self) -> bool {
+        let elements = self.port.books.lock().elements.clone();
+        let qps = elements.into_values().filter(|each| matches!(each.0, Element::Qp(_)));
+        qps.map(|(_, context)| self.inject_on(EventKind::QpFatal, Some(context))).count() > 0
     }
 
     /// Raises an event, after doing the damage that it reports. A failed CQ or device falls

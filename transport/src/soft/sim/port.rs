@@ -69,7 +69,9 @@ pub(super) struct Books {
     pub absent: bool,
     /// Where the port's GID stands in its table.
     pub gid_index: u8,
-    /// Whether the GID that each was made with has moved since.
+    /// The index that the program insists on.
+    pub wanted_gid_index: Option<u8>,
+    /// Whether the GID that each was made with is unusable, or has moved since.
     pub sources: BTreeMap<Sender, bool>,
     pub counters: Counters,
     /// The value of `counters.calls` at which one fails.
@@ -92,7 +94,8 @@ impl Port {
     pub fn new(world: Arc<World>, profile: Profile) -> Self {
         let id = world.wire.lock().plug_in(|lid| profile.addressing.address(lid), profile.mtu);
         let name = format!("sim{}", id.0);
-        Self { world, id, profile, books: Mutex::default(), dead: false.into(), name }
+        let books = Mutex::new(Books { gid_index: profile.gid_index, ..Books::default() });
+        Self { world, id, profile, books, dead: false.into(), name }
     }
 
     pub fn address(&self) -> Address {
@@ -101,13 +104,14 @@ impl Port {
 
     /// Fails if the path names an empty slot of the GID table.
     pub fn bind_source(&self, sender: Sender, path: &Path, action: &str) -> Result<()> {
+        let unusable = self.unusable_gids().iter().any(|it| it.index == path.source_gid_index);
         let mut books = self.books.lock();
         if path.gid.is_some() {
-            if path.source_gid_index != books.gid_index {
+            if path.source_gid_index != books.gid_index && !unusable {
                 let cause = format!("GID index {} is empty", path.source_gid_index);
                 return Err(DeviceError::new(libc::ENODATA, action, cause));
             }
-            books.sources.insert(sender, false);
+            books.sources.insert(sender, unusable);
         }
         Ok(())
     }
@@ -248,7 +252,8 @@ impl Fabric for SimFabric {
     fn describe(&self, most: DeviceInfo) -> DeviceInfo {
         let Profile { max_cq_entries, xrc, lockable_bytes, .. } = self.0.profile;
         let lockable_bytes = Some(lockable_bytes);
-        DeviceInfo { max_cq_entries, xrc, pins_memory: true, lockable_bytes, ..most }
+        let max_qp_depth = most.max_qp_depth.min(self.0.profile.max_send_depth);
+        DeviceInfo { max_cq_entries, max_qp_depth, xrc, pins_memory: true, lockable_bytes, ..most }
     }
 
     fn habits(&self) -> Habits {
@@ -275,6 +280,9 @@ impl Fabric for SimFabric {
         let (port, (action, element, bytes)) = (&self.0, appraise(resource));
         if needs_xrc(resource) && !port.profile.xrc {
             return Err(DeviceError::unsupported(action, format!("{} has no XRC", port.name)));
+        }
+        if matches!(resource, Resource::Qp(qp) if qp.send_depth > port.profile.max_send_depth) {
+            return Err(DeviceError::invalid(action, "its send queue is too deep"));
         }
         port.permit(action)?;
         let pinned = bytes.next_multiple_of(rustix::param::page_size());

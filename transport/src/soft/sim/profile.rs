@@ -1,6 +1,7 @@
 //! Which adapter a simulated device imitates.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use crate::device::{Address, Gid, Lid, LinkLayer, Mtu};
 
@@ -45,10 +46,16 @@ impl Addressing {
 pub struct Profile {
     /// How its port is addressed.
     pub addressing: Addressing,
+    /// Where a RoCE port's usable GID stands. From 3 up, unusable ones and holes come before it.
+    pub gid_index: u8,
     /// Its port's MTU.
     pub mtu: Mtu,
     /// The most entries in a CQ.
     pub max_cq_entries: u32,
+    /// The most slots in a send queue.
+    pub max_send_depth: u32,
+    /// How long after a send is over it learns of that.
+    pub completion_delay: Duration,
     /// The longest inline send.
     pub max_inline: u32,
     /// Whether it has XRC.
@@ -71,8 +78,11 @@ impl Default for Profile {
     fn default() -> Self {
         Self {
             addressing: Addressing::RoceIpv4,
+            gid_index: 0,
             mtu: Mtu::B4096,
             max_cq_entries: 1 << 20,
+            max_send_depth: 1 << 14,
+            completion_delay: Duration::ZERO,
             max_inline: 96,
             xrc: true,
             lockable_bytes: 1 << 30,

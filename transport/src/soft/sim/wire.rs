@@ -4,7 +4,7 @@
 //! Only datagrams are lost, repeated or reordered, as on a fabric with link-level flow control;
 //! a partition stops frames of every kind.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +17,11 @@ use crate::soft::operation::Operation;
 
 /// What RoCE v2 over IPv4 adds to each packet, with Ethernet's preamble and gap.
 const OVERHEAD_BYTES: usize = 82;
+/// An acknowledgement passes a queue longer than this, since an adapter sends those first.
+const LONGEST_ACK_WAIT: Duration = Duration::from_millis(50);
 const UNICAST_LIDS: usize = 0xbfff;
+/// How many of the frames that partitions stop are kept for each port.
+const MAX_STRAGGLERS: usize = 256;
 
 /// How the network behaves. The default is 25 Gb/s with a 10 µs round trip, losing nothing but
 /// what overflows a 1 MiB switch buffer.
@@ -145,6 +149,8 @@ struct Cable {
     sending_until: Duration,
     receiving_until: Duration,
     last_at_switch: Duration,
+    /// The latest frames that partitions have kept from it.
+    stragglers: VecDeque<(Station, Frame)>,
 }
 
 /// A time, and a number that orders what is due at the same time.
@@ -198,6 +204,7 @@ impl Wire {
             sending_until,
             receiving_until,
             last_at_switch,
+            stragglers: VecDeque::new(),
         });
         port
     }
@@ -212,6 +219,11 @@ impl Wire {
 
     pub fn address_of(&self, port: PortId) -> Address {
         self.cables[usize::from(port.0)].address
+    }
+
+    pub fn path_mtu(&self, from: PortId, to: Gid) -> Mtu {
+        let mtu = |port: PortId| self.cables[usize::from(port.0)].mtu;
+        mtu(from).min(mtu(self.find(to).unwrap_or(from)))
     }
 
     pub fn change_lid(&mut self, port: PortId) {
@@ -237,14 +249,32 @@ impl Wire {
         }
     }
 
+    /// Returns whether there were any.
+    pub fn release_stragglers(&mut self, port: PortId) -> bool {
+        let stragglers = std::mem::take(&mut self.cables[usize::from(port.0)].stragglers);
+        let any = !stragglers.is_empty();
+        for (to, mut frame) in stragglers {
+            if let Body::Reliable(numbered) = &mut frame.body {
+                numbered.straggles = true;
+            }
+            self.schedule(self.now, to, Step::ReachSwitch(frame));
+        }
+        any
+    }
+
     /// Returns when the frame will have left its port, even if it is for nobody.
     pub fn send(&mut self, frame: Frame, to: Option<Station>) -> Duration {
         let delay = self.model.latency + self.up_to(self.model.jitter);
         let cable = &mut self.cables[usize::from(frame.from.port.0)];
-        let left =
-            cable.sending_until.max(self.now) + self.model.time_for(frame.wire_bytes(cable.mtu));
-        let at_switch = cable.last_at_switch.max(left + delay);
-        (cable.sending_until, cable.last_at_switch) = (left, at_switch);
+        let (left, at_switch);
+        if matches!(frame.body, Body::Ack(_)) && cable.sending_until > self.now + LONGEST_ACK_WAIT {
+            (left, at_switch) = (self.now, self.now + delay);
+        } else {
+            let crossing = self.model.time_for(frame.wire_bytes(cable.mtu));
+            left = cable.sending_until.max(self.now) + crossing;
+            at_switch = cable.last_at_switch.max(left + delay);
+            (cable.sending_until, cable.last_at_switch) = (left, at_switch);
+        }
         if let Some(to) = to {
             self.schedule(at_switch, to, Step::ReachSwitch(frame));
         }
@@ -289,9 +319,13 @@ impl Wire {
     }
 
     fn forward(&mut self, frame: Frame, to: Station) {
-        let (from, parted) = (frame.from.port, &self.partitions);
-        if parted.contains(&(from, to.port)) || self.is_down(from) || self.is_down(to.port) {
+        if self.is_down(frame.from.port) || self.is_down(to.port) {
             return;
+        }
+        if self.partitions.contains(&(frame.from.port, to.port)) {
+            let stragglers = &mut self.cables[usize::from(to.port.0)].stragglers;
+            stragglers.drain(..stragglers.len().saturating_sub(MAX_STRAGGLERS - 1));
+            return stragglers.push_back((to, frame));
         }
         if !matches!(frame.body, Body::Datagram { .. }) {
             let at = self.occupy(&frame, to);
