@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use verbline::sim::{self, Host, Quirk, Simulation};
-use verbline::{Builder, ConnectOptions, ConnectionId, Error, Event, QpKind, SendError};
+use verbline::{Builder, CallId, ConnectOptions, ConnectionId, Error, Event, QpKind, SendError};
 use verbline::{Stats, Transport, Worker};
 
 /// Only a hang gets here, even under an emulated CPU.
@@ -53,6 +53,8 @@ pub struct Closure {
 pub struct Record {
     pub connected: Vec<ConnectionId>,
     pub messages: BTreeMap<ConnectionId, Vec<Vec<u8>>>,
+    pub requests: Vec<(CallId, Vec<u8>)>,
+    pub replies: BTreeMap<CallId, Result<Vec<u8>, Error>>,
     pub writable: BTreeSet<ConnectionId>,
     pub closed: BTreeMap<ConnectionId, Closure>,
 }
@@ -67,6 +69,15 @@ impl Record {
             Event::Message { connection, payload, .. } => {
                 self.messages.entry(connection).or_default().push(payload.to_vec());
                 connection
+            }
+            Event::Request { call, payload, .. } => {
+                self.requests.push((call, payload.to_vec()));
+                call.connection()
+            }
+            Event::Reply { call, result, .. } => {
+                let result = result.map(<[u8]>::to_vec).map_err(Error::clone);
+                assert!(self.replies.insert(call, result).is_none(), "a call ended twice");
+                call.connection()
             }
             Event::Writable { connection, .. } => {
                 self.writable.insert(connection);

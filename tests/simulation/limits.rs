@@ -53,22 +53,45 @@ fn under_8_mib_of_locked_memory_a_new_peer_is_refused_clearly_and_the_others_are
         let mut links = Vec::new();
         let refusal = loop {
             assert!(links.len() < 1024, "{qp}: nobody was refused");
-            let near = world.dial(client, address);
-            world.until("it is up or refused", |world| {
-                world.closure(near).is_some() || world.record(server).connected.len() > links.len()
-            });
-            match world.closure(near) {
-                Some(closure) => break closure.error.clone().unwrap(),
-                None => {
-                    links.push((near, End(server, world.record(server).connected[links.len()])))
-                }
+            match world.try_connect(client, server, address) {
+                Ok(link) => links.push(link),
+                Err(error) => break error,
             }
         };
         println!("{qp}: after {} connections, {refusal}", links.len());
-        assert!(links.len() >= 100 && refusal.to_string().contains("ulimit -l"), "{refusal}");
+        let text = refusal.to_string();
+        let explained = ["cannot pin ", " KiB for ", "limit is 8192 KiB", "raise `ulimit -l`"];
+        assert!(links.len() >= 100 && explained.iter().all(|part| text.contains(part)), "{text}");
         assert_eq!(refusal.kind(), ErrorKind::Refused);
         burst(&mut world, &links);
         assert!(qp == QpKind::Rc || world.counters(server).rnr_naks == 0);
+    }
+}
+
+#[test]
+fn under_8_mib_of_locked_memory_ud_takes_more_peers_than_it_has_buffers_for() {
+    let (mut world, client, server, address) =
+        unequal(QpKind::Ud, &[Quirk::LockedMemory(EIGHT_MIB)]);
+    let links: Vec<_> = (0..300).map(|_| world.connect(client, server, address)).collect();
+    let stats = world.stats(server);
+    assert!(stats.credits_granted > stats.receive_buffers, "{stats:?}");
+    burst(&mut world, &links);
+}
+
+#[test]
+fn as_many_workers_as_8_mib_of_locked_memory_admits_can_all_connect() {
+    const LIMIT: &[Quirk] = &[Quirk::LockedMemory(EIGHT_MIB)];
+    let error = Simulation::new(0).add_node(Worker::builder(), 11, LIMIT).unwrap_err().to_string();
+    assert!(error.contains("8448 KiB") && error.contains("limit is 8192 KiB"), "{error}");
+    for (qp, count) in KINDS.into_iter().flat_map(|qp| [(qp, 4), (qp, 8), (qp, 10)]) {
+        println!("{qp} on {count} workers");
+        let mut world = World::new(fabric(qp, LIMIT));
+        let [clients, servers] = [(); 2].map(|()| world.add_node(Worker::builder(), count));
+        for (client, server) in clients.into_iter().zip(servers) {
+            let address = world.listen(server);
+            let (near, far) = world.connect(client, server, address);
+            world.prove(near, far);
+        }
     }
 }
 
@@ -100,12 +123,25 @@ fn xrc_without_the_hardware_for_it_says_which_side_lacks_it_and_rc_still_works()
 }
 
 #[test]
-fn hosts_with_different_mtus_agree_on_the_smaller() {
-    for qp in KINDS {
-        let (mut world, client, server, address) = unequal(qp, &[Quirk::SmallMtu]);
-        let (near, far) = world.connect(client, server, address);
-        world.prove(near, far);
-        world.prove(far, near);
+fn hosts_that_differ_in_mtu_and_inline_limit_exchange_every_size_near_a_threshold() {
+    // The inline limits, and whatever headers leave of one packet or two.
+    let edges = [1024, 2048, 4096, 8256].into_iter().flat_map(|packet| packet - 60..=packet + 1);
+    let messages: Vec<_> = (0..=200).chain(edges).map(|len| pattern(len, len)).collect();
+    for (qp, lesser_dials) in KINDS.into_iter().flat_map(|qp| [(qp, false), (qp, true)]) {
+        let (mut world, usual, lesser, to_lesser) =
+            unequal(qp, &[Quirk::SmallMtu, Quirk::NoInline]);
+        let to_usual = world.listen(usual);
+        let (near, far) = match lesser_dials {
+            true => world.connect(lesser, usual, to_usual),
+            false => world.connect(usual, lesser, to_lesser),
+        };
+        // One at a time, so that each is alone in its packet.
+        for (sent, message) in messages.iter().enumerate() {
+            [near, far].into_iter().for_each(|end| world.send(end, message));
+            for end in [near, far] {
+                assert!(world.until_received(end, sent + 1)[sent] == *message, "{qp}");
+            }
+        }
     }
 }
 

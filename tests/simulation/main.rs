@@ -1,21 +1,28 @@
 //! Whole nodes in the simulator: at scale, on bad networks, and on adapters that fail.
 
+mod addressing;
 mod chaos;
+mod counting;
+mod cramped;
 mod faults;
+mod isolation;
 mod limits;
+mod lives;
 mod networks;
 mod recovery;
 mod recovery_of_nodes;
 mod scale;
 mod simulator;
+mod transfers;
 #[expect(dead_code, reason = "it also serves the messaging suite")]
 #[path = "../messaging/world.rs"]
 mod world;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use verbline::sim::{Counters, Quirk, Simulation};
-use verbline::{QpKind, Transport};
+use verbline::{Error, QpKind, Transport};
 
 use world::{End, Fabric, World, pattern};
 
@@ -44,6 +51,23 @@ impl World {
         let [client, server] = [(); 2].map(|()| self.add(verbline::Worker::builder()));
         let address = self.listen(server);
         self.connect(client, server, address)
+    }
+
+    fn try_connect(
+        &mut self,
+        client: usize,
+        server: usize,
+        address: SocketAddr,
+    ) -> Result<(End, End), Error> {
+        let (before, near) = (self.record(server).connected.len(), self.dial(client, address));
+        self.until("it is up or refused", |world| {
+            let up = world.record(client).connected.contains(&near.1);
+            world.closure(near).is_some() || (up && world.record(server).connected.len() > before)
+        });
+        match self.closure(near) {
+            Some(closure) => Err(closure.error.clone().unwrap()),
+            None => Ok((near, End(server, self.record(server).connected[before]))),
+        }
     }
 
     /// Checks that a message of many packets crosses.
