@@ -8,15 +8,15 @@ use std::time::Duration;
 use verbline_transport::device::{self, Gid};
 
 use super::Control;
-use crate::Error;
 use crate::wire::control::Message;
+use crate::{Error, ErrorKind};
 
 const SLOW: Duration = Duration::from_millis(50);
 /// For so long after a slow failure, the same address fails at once.
 const REMEMBERED_FOR: Duration = Duration::from_secs(2);
 
 impl Control {
-    pub(super) fn resolving<T>(
+    pub(crate) fn resolving<T>(
         &mut self,
         remote: Gid,
         call: impl FnOnce() -> device::Result<T>,
@@ -31,7 +31,7 @@ impl Control {
         if end - start >= SLOW {
             self.show_life();
             if let Err(why) = &outcome
-                && why.kind() == crate::ErrorKind::Transport
+                && why.kind() == ErrorKind::Transport
             {
                 self.silent.insert(remote, (end + REMEMBERED_FOR, why.clone()));
             }

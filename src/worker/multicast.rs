@@ -226,7 +226,6 @@ impl Worker {
             self.multicast.next_tick = ticking.then(|| now + MARK_INTERVAL);
         }
         self.multicast.next_tick.into_iter().for_each(|tick| self.agenda.wake_at(tick));
-        self.run_recovery_timer(now);
     }
 
     /// A connection that closes cannot wait for the next tick.

@@ -24,6 +24,8 @@ pub(super) struct Recovery {
     pub unattended: bool,
     /// Ports whose queue has failed, and is still here.
     failed: BTreeSet<PortIndex>,
+    /// Those whose failure the program has been shown as the device's own event.
+    shown: BTreeSet<PortIndex>,
     /// Connections that a better transport could carry.
     outranked: BTreeSet<Token>,
     next_tick: Option<Instant>,
@@ -58,6 +60,7 @@ impl Worker {
                 home.queue.break_down(DeviceError::failed(action, kind.to_string()));
                 // The rest follows from polling it.
                 home.in_use |= home.queue.has_events();
+                self.recovery.shown.insert(port);
             }
             (PortActive | SubnetManagerChange | ClientReregister, _) => self.renew_groups(port),
             (EventKind::GidChange, _) => self.rejoin_within(Duration::ZERO),
@@ -82,6 +85,9 @@ impl Worker {
                 self.end(token, Cause::Failed(error.clone()));
             }
         }
+        if !self.recovery.shown.contains(&port) {
+            self.report(port, DeviceEventKind::Failed, cause);
+        }
         self.recovery.failed.insert(port);
         self.tick_within(TICK);
     }
@@ -104,6 +110,7 @@ impl Worker {
         let home = &mut self.outlets.ports[port.0];
         home.queue.replace_with(queue);
         home.name = name;
+        self.recovery.shown.remove(&port);
         let watch = |descriptor| self.sleeper.watch(descriptor, Source::Port(port));
         match home.queue.descriptor().map_or(Ok(()), watch) {
             Ok(()) => {
@@ -143,7 +150,7 @@ impl Worker {
         for token in std::mem::take(&mut self.recovery.outranked) {
             let connection = self.connections.get(token).filter(|each| !each.is_ending());
             let Some(Connection { phase, mux, regions, .. }) = connection else { continue };
-            let busy = mux.as_ref().is_some_and(|mux| mux.holds_close() || mux.channels() > 0);
+            let busy = mux.as_ref().is_some_and(|mux| mux.holds_close() || mux.has_streams());
             if busy || matches!(phase, Phase::Connecting) {
                 self.recovery.outranked.insert(token);
             } else if regions.is_none() {

@@ -39,6 +39,7 @@ impl Worker {
         self.expire_channels(now);
         self.expire_batches(now);
         self.run_multicast_timer(now);
+        self.run_recovery_timer(now);
         if self.agenda.next_idle_check.take_if(|check| *check <= now).is_some() {
             self.check_watched(now);
         }

@@ -165,6 +165,11 @@ impl Mux {
         pipes.any(|pipe| pipe.inlet.claim.is_some() && pipe.inlet.receiving.is_some())
     }
 
+    /// Whether a close would end a stream, which cannot be taken up again.
+    pub fn has_streams(&self) -> bool {
+        self.table.iter().any(|each| each.purpose == Purpose::Stream)
+    }
+
     /// Whether a call is in flight that will end by its own deadline.
     pub fn has_timed_call(&self) -> bool {
         self.table.iter().any(|each| each.purpose == Purpose::Call && each.deadline.is_some())

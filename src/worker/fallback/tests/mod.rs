@@ -1,10 +1,14 @@
 //! Nodes on `auto`, with a software device standing in for an RDMA adapter that may not work.
 
+mod recovery;
+
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use verbline_transport::device::{self, Address, AsyncEvent, Contact, Cq, CqSpec, Device};
 use verbline_transport::device::{DeviceError, DeviceInfo, EventContext, Factory, LocalPort};
 use verbline_transport::soft::shm;
@@ -28,8 +32,15 @@ enum Fault {
     Broken,
 }
 
+/// What a test can do to an adapter while it runs.
+#[derive(Debug, Default)]
+struct Cable {
+    unplugged: AtomicBool,
+    event: Mutex<Option<AsyncEvent>>,
+}
+
 #[derive(Debug)]
-struct Adapter(Arc<dyn Device>, Fault);
+struct Adapter(Arc<dyn Device>, Fault, Arc<Cable>);
 
 impl Device for Adapter {
     fn info(&self) -> &DeviceInfo {
@@ -37,6 +48,10 @@ impl Device for Adapter {
     }
 
     fn local_port(&self, near: Option<IpAddr>) -> device::Result<LocalPort> {
+        if self.2.unplugged.load(Ordering::SeqCst) {
+            let down = rustix::io::Errno::NETDOWN.raw_os_error();
+            return Err(DeviceError::new(down, "use the port", "it is down"));
+        }
         let mut port = self.0.local_port(near)?;
         port.address.gid.0[15] ^= u8::from(self.1 == Fault::Deaf);
         Ok(port)
@@ -70,16 +85,20 @@ impl Device for Adapter {
     }
 
     fn next_event(&self) -> device::Result<Option<AsyncEvent>> {
-        self.0.next_event()
+        self.2.event.lock().take().map_or_else(|| self.0.next_event(), |event| Ok(Some(event)))
     }
 }
 
 /// A node whose host has only these transports.
 fn node(builder: Builder, transports: &[Transport], fault: Fault) -> Worker {
-    let transports = transports.to_vec();
+    cabled(builder, transports, fault, &Arc::default())
+}
+
+fn cabled(builder: Builder, transports: &[Transport], fault: Fault, cable: &Arc<Cable>) -> Worker {
+    let (transports, cable) = (transports.to_vec(), Arc::clone(cable));
     let open = move |transport, settings: &_| match transport {
         _ if !transports.contains(&transport) => Err(Error::new(ErrorKind::Unavailable, "none")),
-        Rdma => Ok(Arc::new(Adapter(shm::open().unwrap(), fault)) as _),
+        Rdma => Ok(Arc::new(Adapter(shm::open().unwrap(), fault, Arc::clone(&cable))) as _),
         _ => open_device(transport, settings),
     };
     let parts = Parts::open(builder.settings, 1, Arc::new(System), open).unwrap();

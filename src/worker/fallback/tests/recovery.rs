@@ -1,0 +1,140 @@
+//! What the simulator cannot show of recovery: a second transport, real descriptors, and calls
+//! that block.
+
+use verbline_transport::Signal;
+use verbline_transport::device::{EventKind, Gid};
+
+use super::*;
+use crate::DeviceEventKind::{Failed, Rebuilt};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+impl Cable {
+    fn raise(&self, kind: EventKind, control: &Signal) {
+        self.unplugged.store(kind == EventKind::PortError, Ordering::SeqCst);
+        *self.event.lock() = Some(AsyncEvent { kind, context: None });
+        control.raise();
+    }
+}
+
+fn control_signal(worker: &Worker) -> Arc<Signal> {
+    Arc::clone(&worker.commons().requests.signal)
+}
+
+/// Sleeps until the worker has been rebuilt, so that a missing wake-up would show.
+fn until_rebuilt(worker: &mut Worker) {
+    let mut kinds = Vec::new();
+    while kinds.last() != Some(&Rebuilt) {
+        let woken = worker.wait(Some(PATIENCE), |_, event| {
+            if let Event::Device(event) = event {
+                kinds.extend([Failed, Rebuilt].into_iter().find(|&kind| kind == event.kind()));
+            }
+        });
+        assert!(woken, "it was never rebuilt");
+    }
+    assert_eq!(kinds, [Failed, Rebuilt]);
+}
+
+#[test]
+fn a_broken_queue_or_a_lost_device_is_rebuilt_on_a_real_host() {
+    for (transport, qp) in [Shm, Rdma, Tcp].into_iter().flat_map(|it| KINDS.map(|qp| (it, qp))) {
+        println!("{qp} on {transport}");
+        let cable = Arc::default();
+        let mut client = node(Worker::builder(), &[transport], Fault::None);
+        let mut servers = [cabled(Worker::builder(), &[transport], Fault::None, &cable)];
+        assert!(connects(&mut client, &mut servers, qp));
+        for _ in 0..2 {
+            if transport == Rdma {
+                cable.raise(EventKind::DeviceFatal, &control_signal(&servers[0]));
+            } else {
+                let cause = DeviceError::failed("poll", "a test said so");
+                servers[0].outlets.ports[0].queue.break_down(cause);
+            }
+            until_rebuilt(&mut servers[0]);
+            while client.stats().connections + client.stats().qps > 0 {
+                assert!(client.wait(Some(PATIENCE), |_, _| ()));
+            }
+            // The peer hears of the device over the session, and nothing announces that here.
+            let deadline = Instant::now() + PATIENCE;
+            while !connects(&mut client, &mut servers, qp) {
+                assert!(transport == Rdma && Instant::now() < deadline);
+            }
+        }
+    }
+}
+
+fn connects(client: &mut Worker, servers: &mut [Worker], qp: QpKind) -> bool {
+    let connection = dial(client, &mut servers[0], qp);
+    echo(client, servers, &[connection]).inspect_err(|error| println!("{error}")).is_ok()
+}
+
+#[cfg(feature = "sim")]
+#[test]
+fn a_node_that_was_diverted_to_tcp_goes_back_to_rdma_once_its_stream_has_ended() {
+    for (qp, flapping) in KINDS.into_iter().flat_map(|qp| [(qp, 0), (qp, 1)]) {
+        let cables = [Arc::<Cable>::default(), Arc::default()];
+        let workers =
+            cables.each_ref().map(|it| cabled(Worker::builder(), &[Rdma, Tcp], Fault::None, it));
+        let control = control_signal(&workers[flapping]);
+        let [(server, far), (client, near)] = workers
+            .map(|worker| crate::Node::builder().threads.start_stepped(vec![worker]).unwrap());
+        let (mut reactors, deadline) = ([far, near], Instant::now() + PATIENCE);
+        let mut until = |holds: &mut dyn FnMut() -> bool| {
+            while !holds() {
+                assert!(Instant::now() < deadline, "{qp}, {flapping}: it never came to pass");
+                reactors.iter_mut().for_each(|each| _ = each.step());
+                std::thread::yield_now();
+            }
+        };
+        server
+            .serve_stream("idle", |_, stream| async move { Ok(stream.recv().await.map(drop)?) })
+            .unwrap();
+        let topic = server.publisher("news").unwrap();
+
+        cables[flapping].raise(EventKind::PortError, &control);
+        let address = server.listen("127.0.0.1:0").unwrap();
+        let peer = client.peer_with(address, ConnectOptions::new().qp(qp));
+        let (mut subscribing, mut opening) = (peer.subscribe("news"), peer.open("idle"));
+        let (mut subscription, mut stream) = (None, None);
+        until(&mut || subscribing.try_wait().map(|it| subscription = it.ok()).is_some());
+        until(&mut || opening.try_wait().map(|it| stream = it.ok()).is_some());
+        let diverted = peer.info().unwrap();
+        assert_eq!(diverted.transport, Tcp);
+        assert!(diverted.skipped[1].1.contains("it is down"), "{diverted:?}");
+
+        cables[flapping].raise(EventKind::PortActive, &control);
+        let several_ticks = Instant::now() + Duration::from_millis(300);
+        until(&mut || Instant::now() > several_ticks);
+        assert!(peer.is_connected() && peer.info().unwrap().transport == Tcp);
+        drop(stream.unwrap());
+        let is_back = || peer.info().is_some_and(|info| info.transport == Rdma);
+        until(&mut || is_back() && topic.subscribers() == 1);
+        let subscription = subscription.unwrap();
+        until(&mut || {
+            let _ = topic.try_publish("fast");
+            matches!(subscription.try_recv(), Some(Ok(crate::Update::Message(_))))
+        });
+    }
+}
+
+#[test]
+fn a_row_of_addresses_that_do_not_answer_starves_no_heartbeat() {
+    let builder = || Worker::builder().peer_timeout(Duration::from_secs(3));
+    let mut client = node(builder(), &[Shm], Fault::None);
+    let mut servers = [node(builder(), &[Shm], Fault::None)];
+    let connection = dial(&mut client, &mut servers[0], QpKind::Rc);
+    echo(&mut client, &mut servers, &[connection]).unwrap();
+
+    let mut control = client.node.control.lock();
+    for host in 0..40 {
+        let wait_for_arp = || {
+            std::thread::sleep(Duration::from_millis(100));
+            Err::<(), _>(DeviceError::failed("reach it", "nobody answers"))
+        };
+        control.resolving(Gid([host; 16]), wait_for_arp).unwrap_err();
+    }
+    let again = control.resolving(Gid([39; 16]), || Ok(())).unwrap_err();
+    assert!(again.to_string().contains("nobody answers"), "{again}");
+    drop(control);
+    echo(&mut client, &mut servers, &[connection]).unwrap();
+}
