@@ -109,7 +109,6 @@ impl Control {
                 Err(error) => {
                     tracing::warn!(address = %listener.address, %error, "cannot accept a session");
                     listener.starved = true;
-                    self.end_idle_handshakes();
                     return self.check_within(RETRY_ACCEPT_AFTER);
                 }
             }

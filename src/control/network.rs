@@ -37,6 +37,11 @@ pub(crate) trait Network: Send {
 
     fn close(&mut self, id: SocketId);
 
+    /// How many descriptors the process may have open.
+    fn most_sockets(&self) -> usize {
+        usize::MAX
+    }
+
     /// Sockets that may have become ready without the caller being told.
     fn take_ready(&mut self) -> Vec<SocketId>;
 }

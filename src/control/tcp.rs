@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
+use rustix::process::{Resource, getrlimit};
 use verbline_transport::{Mailbox, Signal};
 
 use super::network::{Ends, Network, SocketId};
@@ -207,6 +208,11 @@ impl Network for TcpNetwork {
             }
             _ => Ok(()),
         };
+    }
+
+    fn most_sockets(&self) -> usize {
+        let limit = getrlimit(Resource::Nofile).current;
+        limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
     }
 
     fn take_ready(&mut self) -> Vec<SocketId> {

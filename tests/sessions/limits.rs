@@ -89,7 +89,7 @@ fn a_crowd_of_slow_strangers_displaces_only_its_own_handshakes() {
 }
 
 #[test]
-fn strangers_that_hold_the_last_descriptors_are_shown_out() {
+fn strangers_cannot_take_the_descriptors_that_a_real_peer_needs() {
     let server = crate::liveness::Peer::start_with(|| {
         let mut limit = getrlimit(Resource::Nofile);
         limit.current = Some(128);

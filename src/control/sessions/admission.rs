@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use crate::control::network::{Ends, SocketId};
 use crate::control::{Control, mail};
@@ -13,8 +12,6 @@ use crate::{Applicant, Error, ErrorKind};
 /// Accepted sockets that are not yet sessions. Beyond this an old one makes way, so that idle
 /// strangers cannot keep a real peer out.
 const MAX_HANDSHAKES: usize = 512;
-/// Many round trips on any network.
-const IDLE_HANDSHAKE: Duration = Duration::from_secs(1);
 
 impl Control {
     pub(in crate::control) fn begin_handshake(
@@ -23,10 +20,13 @@ impl Control {
         ends: Ends,
         listener: ListenerKey,
     ) {
-        if self.unproven.len() >= MAX_HANDSHAKES
+        // A real peer needs descriptors for its links too, so strangers must leave most of them.
+        let limit = MAX_HANDSHAKES.min(self.network.most_sockets() / 4);
+        if self.unproven.len() >= limit
             && let Some(greediest) = self.oldest_handshake_of_busiest_host()
         {
-            self.end_session(greediest, &too_many_handshakes());
+            let message = "too many handshakes are under way; try again";
+            self.end_session(greediest, &Error::new(ErrorKind::Exhausted, message));
         }
         self.unproven.insert(id);
         self.add_session(id, Side::Listener);
@@ -41,20 +41,6 @@ impl Control {
             hosts.entry(host).or_insert((0, Reverse(id))).0 += 1;
         }
         hosts.into_values().max().map(|(_, Reverse(id))| id)
-    }
-
-    /// When descriptors have run out, since strangers may be holding them.
-    pub(in crate::control) fn end_idle_handshakes(&mut self) {
-        for id in self.unproven.clone() {
-            // It has had no heartbeat yet, so that is when it began.
-            if self
-                .sessions
-                .get(&id)
-                .is_some_and(|it| self.now - it.last_heartbeat > IDLE_HANDSHAKE)
-            {
-                self.end_session(id, &too_many_handshakes());
-            }
-        }
     }
 
     pub(super) fn check_room_for_peer(&self) -> Result<(), Error> {
@@ -80,8 +66,4 @@ impl Control {
         }
         Ok(())
     }
-}
-
-fn too_many_handshakes() -> Error {
-    Error::new(ErrorKind::Exhausted, "too many handshakes are under way; try again")
 }
