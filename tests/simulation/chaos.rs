@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
-use verbline::sim::{Fault, Quirk, seeds};
+use verbline::sim::{Fault, Host, Quirk, seeds};
 use verbline::{ConnectOptions, QpKind, Worker};
 
 use crate::networks::conditions_of;
@@ -96,9 +96,23 @@ impl Chaos {
                 self.world.pass(Duration::from_millis(self.rng.choice([1, 600, 7000]).unwrap()));
                 self.world.sim().heal(host, other);
             }
+            (28, _) => self.break_adapter(host),
             (_, Some((index, _))) => (0..self.rng.u8(1..4)).for_each(|_| self.send(index)),
         }
         (0..self.rng.u8(..12)).for_each(|_| self.world.step());
+    }
+
+    fn break_adapter(&mut self, host: Host) {
+        use Fault::{Cq, Device, GidMoved, LidChanged, PortDown, Srq};
+        let fault = self.rng.choice([Cq, Srq, Device, PortDown, GidMoved, LidChanged]).unwrap();
+        if matches!(fault, Cq | Srq | Device) {
+            // What a stuck worker had not read would be lost, although its sender had it confirmed.
+            self.world.members.iter_mut().for_each(|member| member.paused = false);
+            (0..20).for_each(|_| self.world.step());
+        }
+        self.world.sim().inject(host, fault);
+        self.world.pass(Duration::from_millis(self.rng.choice([1, 100]).unwrap()));
+        self.world.sim().repair(host);
     }
 
     /// Closes everything, and waits until every resource is back.
@@ -134,6 +148,8 @@ fn whatever_happens_messages_arrive_in_order_or_are_reported_and_the_nodes_recov
         (0..300).for_each(|_| chaos.act());
         chaos.wind_down();
         chaos.check_deliveries();
+        // Time for a lost device to be opened again.
+        chaos.world.pass(Duration::from_secs(1));
         for qp in KINDS {
             let end = chaos.dial(qp, 0, MEMBERS - 1);
             chaos.world.until_connected(end);
