@@ -82,7 +82,12 @@ impl Pipe {
     }
 
     pub fn end(&self, outcome: Result<(), Error>) {
-        self.state.update(|state| _ = state.ended.get_or_insert(outcome));
+        let unsent = self.state.update(|state| {
+            state.ended.get_or_insert(outcome);
+            std::mem::take(&mut state.outgoing)
+        });
+        // A handle may be kept long after its stream has ended.
+        drop(unsent);
     }
 
     pub async fn failed(&self) {
