@@ -52,8 +52,8 @@ impl Core {
             if let RegionWork::Transfer { batch, .. } = &mut *work {
                 batch.timeout = timeout;
             }
-            self.start_region_work(worker, connection, *work);
-            return None;
+            let work = self.start_region_work(worker, connection, *work)?;
+            return Some(Job { work: Work::Region(Box::new(work)), ..job });
         }
         let started = match &mut job.work {
             Work::Connect(answer) => {
