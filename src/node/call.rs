@@ -177,6 +177,7 @@ impl Future for Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let Stage::Sent(slot) = std::mem::replace(&mut self.stage, Stage::Over)
+            && !self.peer.node.is_inherited()
             && { slot.state.lock().result.is_none() }
         {
             self.peer.route.commands.push(Command::Cancel(slot));

@@ -129,7 +129,7 @@ impl Responder {
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        if self.share.is_some() {
+        if self.share.as_ref().is_some_and(|share| !share.0.is_inherited()) {
             let reason = if std::thread::panicking() { PANICKED } else { DROPPED };
             self.answer(Err(reason.into()));
         }

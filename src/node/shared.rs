@@ -50,6 +50,12 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    /// Whether this process is a forked child of the node's. It then has none of the threads, and
+    /// their locks may be held for ever.
+    pub fn is_inherited(&self) -> bool {
+        self.process.is_some_and(|process| process != std::process::id())
+    }
+
     pub fn check_running(&self) -> Result<(), Error> {
         if self.stopping.load(Ordering::Acquire) { Err(Error::shut_down()) } else { Ok(()) }
     }

@@ -129,8 +129,7 @@ impl Shared {
 
     /// When the program has dropped the node, or a reactor has panicked.
     pub fn shut_down_unasked(self: &Arc<Self>) {
-        // A forked child has none of the threads, and their locks may be held for ever.
-        if self.process.is_some_and(|process| process != std::process::id()) {
+        if self.is_inherited() {
             return std::mem::forget(Arc::clone(self));
         }
         match self.begin_shutdown(GRACE) {

@@ -32,7 +32,9 @@ struct Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        self.pipe.say(if self.opened_here { Farewell::Cancel } else { Farewell::Release });
+        if !self.peer.node.is_inherited() {
+            self.pipe.say(if self.opened_here { Farewell::Cancel } else { Farewell::Release });
+        }
     }
 }
 

@@ -93,8 +93,10 @@ struct Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        self.feed.end(Error::shut_down());
-        self.feed.route.commands.push(Command::AttendFeed(Arc::clone(&self.feed)));
+        if !self.peer.node.is_inherited() {
+            self.feed.end(Error::shut_down());
+            self.feed.route.commands.push(Command::AttendFeed(Arc::clone(&self.feed)));
+        }
     }
 }
 
