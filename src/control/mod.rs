@@ -17,6 +17,7 @@ mod queues;
 mod readdress;
 mod rebuild;
 mod resolve;
+mod room;
 mod session;
 mod sessions;
 mod setup;

@@ -153,7 +153,11 @@ impl Ports {
                         });
                         return Ok(Choice { port, skipped, fallback });
                     }
-                    Err(why) => skipped.push((transport, why)),
+                    Err(why) => {
+                        // A choice is kept, so a passing shortage must not decide it.
+                        super::room::check_for_a_link(transport)?;
+                        skipped.push((transport, why));
+                    }
                 }
             }
             let missing = self.missing.iter().filter(|(missing, _)| *missing == transport);

@@ -88,6 +88,7 @@ impl Control {
             if self.is_being_rebuilt(Place { worker, port })? {
                 return Ok(false);
             }
+            super::room::check_for_a_link(self.ports.get(port).transport)?;
             let local = self.port_towards(session, port)?;
             connection.lease = Some(self.lease(Place { worker, port }, kind, session, local)?);
         }

@@ -31,7 +31,7 @@ pub(crate) struct ControlThread {
 impl ControlThread {
     pub fn start(commons: &Commons, ports: Ports) -> Result<(Arc<Mutex<Control>>, Self), Error> {
         Self::try_start(commons, ports)
-            .map_err(|error| Error::os("start the control thread", error))
+            .map_err(|error| Error::no_thread("start the control thread", error))
     }
 
     fn try_start(commons: &Commons, mut ports: Ports) -> io::Result<(Arc<Mutex<Control>>, Self)> {

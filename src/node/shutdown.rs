@@ -122,7 +122,7 @@ impl Shared {
             ROLE.set(role);
             run();
         });
-        let thread = thread.map_err(|error| Error::os("start a thread", error))?;
+        let thread = thread.map_err(|error| Error::no_thread("start a thread", error))?;
         self.life.lock().threads.push(thread);
         Ok(())
     }

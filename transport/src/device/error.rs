@@ -30,7 +30,12 @@ impl DeviceError {
     pub fn os(action: impl Into<String>, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         let errno = error.raw_os_error().unwrap_or(libc::EIO);
-        let remedy = if errno == libc::EMFILE { "; raise `ulimit -n`" } else { "" };
+        let remedy = match errno {
+            libc::EMFILE => "; raise `ulimit -n`",
+            libc::ENFILE => "; raise `fs.file-max`",
+            libc::ENOMEM => "; free some memory, or raise `ulimit -v`",
+            _ => "",
+        };
         Self::new(errno, action, format!("{error}{remedy}"))
     }
 
