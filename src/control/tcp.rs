@@ -60,7 +60,7 @@ impl TcpNetwork {
         self.lookups += usize::from(thread.is_ok());
         match thread {
             Ok(_) => Socket::LookingUp(None),
-            Err(error) => Socket::Failed(Error::os("start a name lookup", error)),
+            Err(error) => Socket::Failed(Error::no_thread("start a name lookup", error)),
         }
     }
 
@@ -120,6 +120,9 @@ pub(crate) fn explain(error: io::Error) -> Error {
         io::ErrorKind::ConnectionRefused => {
             "the connection was refused; start a listener there, or check the address".into()
         }
+        io::ErrorKind::ConnectionReset
+        | io::ErrorKind::ConnectionAborted
+        | io::ErrorKind::BrokenPipe => format!("the other side left during the handshake: {error}"),
         io::ErrorKind::TimedOut
         | io::ErrorKind::HostUnreachable
         | io::ErrorKind::NetworkUnreachable
