@@ -190,6 +190,8 @@ fn no_heartbeat_waits_for_more_than_a_few_mebibytes_of_a_snapshot() {
         };
         let (all, most) =
             waits().fold((0, 0), |(all, most), (posts, _)| (all + posts, posts.max(most)));
+        // A post that shares a heartbeat's goes uncounted, but none moves more than a mebibyte.
+        let all = all.max(len as u64 >> 20);
         let (ahead, longest) = (len * most as usize / all as usize, waits().map(|it| it.1).max());
         let longest = longest.unwrap_or(Duration::ZERO);
         eprintln!(
