@@ -17,8 +17,10 @@ use crate::world::{Device, PATIENCE, World, own_address};
 use crate::{PATHS, peer, scaled, seeded};
 
 const KILLS: usize = 200;
-/// Tables and queues keep the capacity that their busiest moment gave them.
-const HEAP_SLACK: usize = 128 << 10;
+/// A worker keeps up to 2 MiB of spare UD packets, and its tables keep their capacity.
+const HEAP_SLACK: usize = (2 << 20) + (128 << 10);
+/// What the heap may gain in a typical tenth of the kills.
+const HEAP_NOISE: usize = 8 << 10;
 
 #[derive(Clone, Copy, Debug)]
 enum Moment {
@@ -51,8 +53,13 @@ impl Survivor {
 
         let (over, cut) = (Cell::new(false), std::cell::RefCell::new(&mut self.cut));
         let note = |what: String, error: Error| {
-            let expected = [ErrorKind::PeerLost, ErrorKind::Unreachable];
-            assert!(expected.contains(&error.kind()), "{what} on {:?}: {error:?}", peer.info());
+            let is_expected = match error.kind() {
+                ErrorKind::PeerLost | ErrorKind::Unreachable => true,
+                // Its shared memory can vanish before the end of its session shows.
+                ErrorKind::Unavailable => world.device == Device::Shm && peer.info().is_none(),
+                _ => false,
+            };
+            assert!(is_expected, "{what} on {:?}: {error:?}", peer.info());
             *cut.borrow_mut().entry(what).or_default() += 1;
         };
         let with_the_victim = async {
@@ -109,6 +116,15 @@ fn settled(world: &World) -> Census {
     last.0
 }
 
+/// Spares grow in rare steps, at a new peak of traffic, whereas a leak shows in every stretch.
+fn typical_gain(heaps: &[usize]) -> usize {
+    let lows: Vec<_> = heaps.chunks(heaps.len() / 10).flat_map(|each| each.iter().min()).collect();
+    let mut gains: Vec<_> = lows.windows(2).map(|two| two[1].saturating_sub(*two[0])).collect();
+    gains.sort_unstable();
+    eprintln!("the heap's gain in each tenth of the kills: {gains:?}");
+    gains[gains.len() / 2]
+}
+
 pub fn survivor(world: &World, _: &mut Line) {
     let builder = Node::builder().connect_timeout(PATIENCE).peer_timeout(PATIENCE);
     let node = builder.call_timeout(PATIENCE).listen(own_address()).start().unwrap();
@@ -133,7 +149,7 @@ pub fn survivor(world: &World, _: &mut Line) {
     }
     let (baseline, heap, resident) = (settled(world), live_heap(), status_kib("VmRSS"));
     survivor.cut.clear();
-    let mut random = seeded();
+    let (mut random, mut heaps) = (seeded(), Vec::with_capacity(scaled(KILLS)));
     for path in (0..PATHS.len()).cycle().take(scaled(KILLS)) {
         let moment = match Activity::ALL.get(random.usize(..Activity::ALL.len() + 3)) {
             Some(&activity) => Moment::During(activity, random.usize(..3)),
@@ -141,6 +157,7 @@ pub fn survivor(world: &World, _: &mut Line) {
         };
         let longest = 1 << random.u32(8..15);
         survivor.outlive(path, moment, Duration::from_micros(random.u64(..longest)));
+        heaps.push(live_heap());
     }
 
     let end = world.elapsed() + PATIENCE / 4;
@@ -155,6 +172,8 @@ pub fn survivor(world: &World, _: &mut Line) {
         live_heap(),
         status_kib("VmRSS")
     );
+    let gain = typical_gain(&heaps);
+    assert!(gain < HEAP_NOISE, "the heap gains {gain} bytes in each tenth of the kills");
     assert!(survivor.cut.contains_key("Handshake") && survivor.cut.len() > Activity::ALL.len());
 
     world.wait(all(survivor.others.iter().map(async |other| other.step_each().await.unwrap())));

@@ -9,7 +9,7 @@ use verbline::{Access, Batch, Bytes, CallOptions, ConnectionId, Descriptor};
 use verbline::{ErrorKind, Event, Outcome, Stats, Worker};
 
 use crate::process::Process;
-use crate::world::World;
+use crate::world::{PATIENCE, World};
 use crate::{on_every_path, peer, scaled};
 
 const MARKER: u8 = 0xee;
@@ -121,7 +121,7 @@ fn snapshot(
     };
     let request = Arc::new(request);
     let lent = Bytes::from_owner(Lent(Arc::clone(&request)));
-    worker.call_bytes(connection, method, &lent, &CallOptions::new()).unwrap();
+    worker.call_bytes(connection, method, &lent, &CallOptions::new().timeout(PATIENCE)).unwrap();
     request
 }
 
