@@ -19,6 +19,8 @@ use crate::{PATHS, peer, scaled, seeded};
 const KILLS: usize = 200;
 /// A worker keeps up to 2 MiB of spare UD packets, and its tables keep their capacity.
 const HEAP_SLACK: usize = (2 << 20) + (128 << 10);
+/// Receive pools grow to their busiest moment, and stay. One lost payload in ten kills is more.
+const POOL_SLACK_KIB: usize = 3 << 10;
 /// What the heap may gain in a typical tenth of the kills.
 const HEAP_NOISE: usize = 8 << 10;
 
@@ -161,12 +163,17 @@ pub fn survivor(world: &World, _: &mut Line) {
     }
 
     let end = world.elapsed() + PATIENCE / 4;
-    while Census::take() != baseline || live_heap() > heap + HEAP_SLACK {
+    let is_back = |now: Census| {
+        now == Census { mapped_kib: now.mapped_kib, ..baseline }
+            && now.mapped_kib <= baseline.mapped_kib + POOL_SLACK_KIB
+            && live_heap() <= heap + HEAP_SLACK
+    };
+    while !is_back(Census::take()) {
         let now = (Census::take(), live_heap());
         assert!(world.elapsed() < end, "{now:?}, from {:?}", (baseline, heap));
         std::thread::sleep(Duration::from_millis(50));
     }
-    eprintln!("cut short: {:?}; back to {baseline:?}", survivor.cut);
+    eprintln!("cut short: {:?}; {baseline:?} to {:?}", survivor.cut, Census::take());
     eprintln!(
         "live heap: {heap} to {}; resident KiB: {resident} to {}",
         live_heap(),
