@@ -74,7 +74,7 @@ impl Control {
     /// Only one in each step: ARP takes a second to give up, and heartbeats must go out between.
     pub(super) fn answer_one_lookup(&mut self) {
         let Some(lookup) = self.lookups.pop_front() else { return };
-        let Lookup { worker, port, remote, .. } = lookup;
+        let Lookup { worker, remote, .. } = lookup;
         if self.workers[usize::from(worker.0)].stopped {
             return;
         }
@@ -82,7 +82,7 @@ impl Control {
         if let Err(error) = &handle {
             tracing::info!(%error, "datagrams cannot reach {}", remote.gid);
         }
-        self.mail(worker, Mail::Resolved { port, remote, handle: handle.ok() });
+        self.mail(worker, Mail::Resolved { lookup, handle: handle.ok() });
     }
 
     fn look_up(&mut self, lookup: Lookup) -> Result<Arc<Ah>, Error> {

@@ -170,8 +170,7 @@ pub(crate) enum Mail {
     },
     /// The answer to [`Request::Resolve`]: no handle if the port cannot be reached.
     Resolved {
-        port: PortIndex,
-        remote: Address,
+        lookup: Lookup,
         handle: Option<Arc<Ah>>,
     },
     Device {

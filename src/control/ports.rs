@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use verbline_transport::device::{Device, LocalPort};
-use verbline_transport::queue::Budget;
+use verbline_transport::device::{Device, DeviceError, LocalPort};
+use verbline_transport::queue::{Budget, Queue};
 use verbline_transport::{soft, verbs};
 
-use super::mail::PortIndex;
+use super::mail::{Owner, PortIndex};
+use crate::proto::credit::BUFFERS_PER_CONNECTION;
 use crate::settings::Settings;
-use crate::wire::control::{Offer, OfferedPort, Text, TransportCode};
+use crate::wire::control::{Offer, OfferedPort, Text, TransportCode, WorkerIndex};
 use crate::{Error, ErrorKind, QpKind, Transport};
 
 pub(crate) struct Port {
@@ -54,6 +55,16 @@ pub(crate) fn open_device(
         true => Error::device(error),
         false => Error::new(ErrorKind::Unavailable, error),
     })
+}
+
+/// Makes one worker's queue, at the start and whenever it has failed.
+pub(crate) fn open_queue(
+    device: &dyn Device,
+    budget: &Arc<Budget>,
+    worker: WorkerIndex,
+) -> Result<Queue, DeviceError> {
+    let queue = Queue::open(device, budget, Owner { worker: Some(worker), qp: None }.context())?;
+    queue.plan().check(device.info(), BUFFERS_PER_CONNECTION).map(|()| queue)
 }
 
 pub(crate) struct Ports {

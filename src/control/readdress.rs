@@ -8,6 +8,7 @@ use super::Control;
 use super::connections::{Role, Stage};
 use super::mail::{Mail, PortIndex};
 use super::network::SocketId;
+use super::queues::Place;
 use super::session;
 use crate::wire::control::{Message, Offer};
 use crate::{Error, ErrorKind};
@@ -102,7 +103,10 @@ impl Control {
             let Some(connection) = self.connections.get(&serial).filter(dialled) else { continue };
             let choose = || self.ports.choose(&peer.offers, ends.local.ip(), connection.kind).ok();
             let choice = best.entry(connection.kind).or_insert_with(choose);
-            if choice.as_ref().is_some_and(|choice| choice.port < connection.port)
+            // A worker without a queue there is told when it has been rebuilt.
+            let has_queue =
+                |port| !self.outages.contains_key(&Place { worker: connection.worker, port });
+            if choice.as_ref().is_some_and(|it| it.port < connection.port && has_queue(it.port))
                 && self.outranked.insert(serial)
             {
                 self.mail(connection.worker, Mail::Outranked { serial });

@@ -16,7 +16,8 @@ use verbline_transport::queue::Queue;
 
 use super::Control;
 use super::connections::Stage;
-use super::mail::{Mail, Owner, PortIndex};
+use super::mail::{Mail, PortIndex};
+use super::ports::open_queue;
 use super::queues::{Place, Stock};
 use crate::wire::control::WorkerIndex;
 use crate::{Error, ErrorKind};
@@ -99,9 +100,8 @@ impl Control {
 
     fn rebuild(&mut self, place: Place) {
         let Place { worker, port } = place;
-        let context = Owner { worker: Some(worker), qp: None }.context();
         let opened = self.ports.reopen(port, &self.settings).and_then(|device| {
-            let queue = Queue::open(&*device, &self.ports.get(port).budget, context);
+            let queue = open_queue(&*device, &self.ports.get(port).budget, worker);
             Ok((Box::new(queue.map_err(Error::device)?), device.info().name.clone()))
         });
         match opened {

@@ -56,7 +56,7 @@ impl Worker {
                 Mail::Sweep { port, hold } => {
                     self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), hold));
                 }
-                Mail::Resolved { port, remote, handle } => self.on_resolved(port, remote, handle),
+                Mail::Resolved { lookup, handle } => self.on_resolved(lookup, handle),
                 Mail::Device { port, event } => self.on_device_event(port, event),
             }
         }

@@ -15,7 +15,7 @@ use super::datagram_routes::Routes;
 use super::spares::StoredPacket;
 use super::{DatagramAddress, Worker};
 use crate::control::datagram::Lookup;
-use crate::control::mail::{PortIndex, Request};
+use crate::control::mail::Request;
 use crate::wire::packet::{Flow, PacketHeader, Token};
 
 const MOST_WAITING: usize = 256;
@@ -133,13 +133,11 @@ impl Worker {
     }
 
     #[cold]
-    pub(super) fn on_resolved(
-        &mut self,
-        port: PortIndex,
-        remote: Address,
-        handle: Option<Arc<Ah>>,
-    ) {
-        let Some(binding) = self.datagrams.iter_mut().find(|each| each.port == port) else {
+    pub(super) fn on_resolved(&mut self, lookup: Lookup, handle: Option<Arc<Ah>>) {
+        let Lookup { port, local, remote, .. } = lookup;
+        // The binding that asked may have given way to one with another address.
+        let asker = self.datagrams.iter_mut().find(|it| (it.port, it.lease.local) == (port, local));
+        let Some(binding) = asker else {
             return self.request(Request::Dispose(Box::new(handle)));
         };
         let Outbox { routes, waiting } = &mut binding.outbox;

@@ -12,12 +12,11 @@ use verbline_transport::queue::{Budget, Queue};
 use super::Worker;
 use super::port::Port as WorkerPort;
 pub(crate) use super::publish::MAX_TOPICS;
-use crate::control::mail::{Inbox, Owner};
-use crate::control::ports::{Port, Ports};
+use crate::control::mail::Inbox;
+use crate::control::ports::{Port, Ports, open_queue};
 use crate::control::thread::ControlThread;
 use crate::control::{Commons, Control};
 use crate::environment::Environment;
-use crate::proto::credit::BUFFERS_PER_CONNECTION;
 use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
 use crate::{ConnectionId, Error, ErrorKind, NodeId, Transport};
@@ -180,10 +179,6 @@ fn open_queues(
     blocks: &Blocks,
 ) -> Result<(Vec<Queue>, Arc<Budget>), DeviceError> {
     let budget = Budget::fit_sharing(device.info(), workers, blocks.clone())?;
-    let owner = |index| Owner { worker: Some(WorkerIndex(index as u16)), qp: None };
-    let open = |index| {
-        let queue = Queue::open(device, &budget, owner(index).context())?;
-        queue.plan().check(device.info(), BUFFERS_PER_CONNECTION).map(|()| queue)
-    };
+    let open = |index| open_queue(device, &budget, WorkerIndex(index as u16));
     Ok(((0..workers).map(open).collect::<Result<_, _>>()?, budget))
 }

@@ -98,7 +98,7 @@ impl Worker {
                 queue::Event::Received(_) => unreachable!("a notice is never a message"),
                 queue::Event::Sent { tag, succeeded } => {
                     made_room = true;
-                    self.on_sent(port, tag, succeeded);
+                    self.on_sent(tag, succeeded);
                 }
                 queue::Event::Transferred { tag, status, sink } => {
                     made_room = true;
@@ -130,13 +130,12 @@ impl Worker {
     }
 
     #[inline]
-    fn on_sent(&mut self, port: PortIndex, tag: SendTag, succeeded: bool) {
+    fn on_sent(&mut self, tag: SendTag, succeeded: bool) {
         let Receipt { connection: token, messages } = Receipt::of(tag);
         let Some(connection) = self.connections.get_mut(token) else { return };
         let ending = connection.is_ending();
         let mut counts = succeeded;
-        // A connection that has fallen back may still have sends on the port that it left.
-        if let Some(link) = connection.link.as_mut().filter(|link| link.port == port) {
+        if let Some(link) = &mut connection.link {
             link.outstanding -= 1;
             // A shared QP goes on acknowledging after the peer has forgotten the connection.
             counts &= !(ending && link.kind == QpKind::Xrc);

@@ -107,6 +107,8 @@ impl Worker {
     }
 
     pub(super) fn on_rebuilt(&mut self, port: PortIndex, name: String, queue: Queue) {
+        // A sweep of the old queue would never end on the new one.
+        self.finish_sweeps();
         let home = &mut self.outlets.ports[port.0];
         home.queue.replace_with(queue);
         home.name = name;

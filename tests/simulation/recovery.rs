@@ -310,3 +310,24 @@ fn datagrams_are_unbound_with_their_address_and_work_when_bound_again() {
         assert!(world.hears(victim, other, to) && world.hears(victim, other, group), "{fault:?}");
     }
 }
+
+#[test]
+fn a_lookup_from_an_old_address_does_not_answer_for_the_new_one() {
+    let mut world = World::new(fabric(QpKind::Ud, &[]));
+    let [victim, others @ .., last] = [(); 12].map(|()| world.add(Worker::builder().no_auth()));
+    world.worker(victim).bind_datagrams(Transport::Rdma).unwrap();
+    // One is answered in each step, so the last is still waiting when datagrams are bound again.
+    let addresses: Vec<_> = (others.into_iter().chain([last]))
+        .map(|each| world.worker(each).bind_datagrams(Transport::Rdma).unwrap())
+        .collect();
+    addresses.iter().for_each(|&to| world.worker(victim).send_to(to, b"lost").unwrap());
+    world.break_at(victim, Fault::GidMoved);
+    let mut unbound = false;
+    while !unbound {
+        world.listen_to(victim, Duration::from_nanos(1), |event| {
+            unbound |= matches!(event, Event::Unbound { .. });
+        });
+    }
+    world.worker(victim).bind_datagrams(Transport::Rdma).unwrap();
+    assert!(world.hears(victim, last, *addresses.last().unwrap()));
+}

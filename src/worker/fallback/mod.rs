@@ -8,6 +8,7 @@ mod tests;
 
 use super::Worker;
 use super::connection::Phase;
+use super::packet::Receipt;
 use crate::control::mail::Request;
 use crate::wire::packet::Token;
 use crate::{Error, QpKind};
@@ -34,6 +35,9 @@ impl Worker {
             let port = &mut self.outlets.ports[link.port.0];
             link.discard_open_packet(&mut port.queue);
             port.queue.post_sends();
+            // They may be retired after the next try has begun, even on this port.
+            let nobodys = Receipt { connection: Token::RAW, messages: 0 }.tag();
+            port.queue.retag(link.qp, |tag| Receipt::of(tag).connection == token, nobodys);
             link.credits.close(&mut port.pools[link.kind as usize]);
             if let Some(&qp) = port.serials.get(&link.qp).filter(|_| link.kind == QpKind::Rc) {
                 self.qps.entry(qp).and_modify(|held| held.owner = None);

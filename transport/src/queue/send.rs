@@ -251,6 +251,19 @@ impl Queue {
         }
     }
 
+    /// Changes the tags that `old` picks, in a QP's unretired sends and in every waiting
+    /// [`Event::Sent`].
+    pub fn retag(&mut self, qp: QpId, old: impl Fn(SendTag) -> bool, new: SendTag) {
+        let unretired = self.senders.get_mut(qp.0).into_iter().flat_map(|it| &mut it.outstanding);
+        let sends = unretired.filter(|each| !matches!(each.cargo, Cargo::Transfer));
+        let unreported = self.events.iter_mut().filter_map(|event| match event {
+            Event::Sent { tag, .. } => Some(tag),
+            _ => None,
+        });
+        let tags = sends.map(|each| &mut each.tag).chain(unreported);
+        tags.filter(|tag| old(**tag)).for_each(|tag| *tag = new);
+    }
+
     /// The longest payload that [`send_inline`](Self::send_inline) takes on a QP.
     pub fn max_inline(&self, qp: QpId) -> usize {
         self.senders.get(qp.0).map_or(0, |sender| sender.max_inline as usize)

@@ -36,6 +36,7 @@ enum Fault {
 #[derive(Debug, Default)]
 struct Cable {
     unplugged: AtomicBool,
+    refuses_cqs: AtomicBool,
     event: Mutex<Option<AsyncEvent>>,
 }
 
@@ -73,6 +74,9 @@ impl Device for Adapter {
     }
 
     fn create_cq(&self, spec: &CqSpec) -> device::Result<(Cq, Arc<dyn Factory>)> {
+        if self.2.refuses_cqs.load(Ordering::SeqCst) {
+            return Err(DeviceError::exhausted("create a CQ", "there is no room for it"));
+        }
         self.0.create_cq(spec)
     }
 

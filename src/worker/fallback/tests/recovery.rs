@@ -5,7 +5,8 @@ use verbline_transport::Signal;
 use verbline_transport::device::{EventKind, Gid};
 
 use super::*;
-use crate::DeviceEventKind::{Failed, Rebuilt};
+use crate::DeviceEventKind::{self, Failed, PortDown, PortUp, RebuildFailed, Rebuilt};
+use crate::control::mail::{Mail, PortIndex};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -35,6 +36,31 @@ fn until_rebuilt(worker: &mut Worker) {
     assert_eq!(kinds, [Failed, Rebuilt]);
 }
 
+fn until_reported(worker: &mut Worker, kind: DeviceEventKind) {
+    let mut reported = false;
+    while !reported {
+        let woken = worker.wait(Some(PATIENCE), |_, event| {
+            reported |= matches!(event, Event::Device(event) if event.kind() == kind);
+        });
+        assert!(woken, "{kind:?} never came");
+    }
+}
+
+fn spin_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "never came to pass: {what}");
+        std::thread::yield_now();
+    }
+}
+
+/// Fails the queue of its first port.
+fn break_down(worker: &mut Worker) {
+    let port = &mut worker.outlets.ports[0];
+    port.queue.break_down(DeviceError::failed("poll", "a test said so"));
+    port.in_use = true;
+}
+
 #[test]
 fn a_broken_queue_or_a_lost_device_is_rebuilt_on_a_real_host() {
     for (transport, qp) in [Shm, Rdma, Tcp].into_iter().flat_map(|it| KINDS.map(|qp| (it, qp))) {
@@ -47,8 +73,7 @@ fn a_broken_queue_or_a_lost_device_is_rebuilt_on_a_real_host() {
             if transport == Rdma {
                 cable.raise(EventKind::DeviceFatal, &control_signal(&servers[0]));
             } else {
-                let cause = DeviceError::failed("poll", "a test said so");
-                servers[0].outlets.ports[0].queue.break_down(cause);
+                break_down(&mut servers[0]);
             }
             until_rebuilt(&mut servers[0]);
             while client.stats().connections + client.stats().qps > 0 {
@@ -114,6 +139,85 @@ fn a_node_that_was_diverted_to_tcp_goes_back_to_rdma_once_its_stream_has_ended()
             let _ = topic.try_publish("fast");
             matches!(subscription.try_recv(), Some(Ok(crate::Update::Message(_))))
         });
+    }
+}
+
+#[test]
+fn a_worker_stays_on_tcp_until_it_has_an_rdma_queue_again() {
+    let cable = Arc::<Cable>::default();
+    let mut client = cabled(Worker::builder(), &[Rdma, Tcp], Fault::None, &cable);
+    let mut servers = [node(Worker::builder(), &[Rdma, Tcp], Fault::None)];
+    client.recovery.unattended = true;
+    cable.raise(EventKind::PortError, &control_signal(&client));
+    until_reported(&mut client, PortDown);
+    let connection = dial(&mut client, &mut servers[0], QpKind::Rc);
+    echo(&mut client, &mut servers, &[connection]).unwrap();
+
+    cable.refuses_cqs.store(true, Ordering::SeqCst);
+    break_down(&mut client);
+    until_reported(&mut client, RebuildFailed);
+    cable.raise(EventKind::PortActive, &control_signal(&client));
+    until_reported(&mut client, PortUp);
+    let several_ticks = Instant::now() + Duration::from_millis(300);
+    while Instant::now() < several_ticks {
+        client.wait(Some(Duration::from_millis(10)), |_, _| ());
+    }
+    echo(&mut client, &mut servers, &[connection]).unwrap();
+
+    cable.refuses_cqs.store(false, Ordering::SeqCst);
+    spin_until("it leaves TCP", || {
+        [&mut client, &mut servers[0]].into_iter().for_each(|each| _ = each.poll(|_, _| ()));
+        client.info(connection).is_none()
+    });
+}
+
+#[test]
+fn a_sweep_that_was_meant_for_the_old_queue_does_not_keep_the_worker_awake() {
+    let mut worker = node(Worker::builder(), &[Shm], Fault::None);
+    let control = Arc::clone(&worker.node.control);
+    let busy = control.lock();
+    break_down(&mut worker);
+    worker.poll(|_, _| ());
+    worker.inbox.post(Mail::Sweep { port: PortIndex(0), hold: Arc::new(()) });
+    drop(busy);
+    spin_until("the new queue is mailed", || worker.inbox.mailbox.waiting() == 2);
+    worker.read_mail();
+    // In use at once, as when a connection comes in the same mail.
+    worker.bind_datagrams(Shm).unwrap();
+    spin_until("it can sleep", || worker.arm(|_, _| ()));
+}
+
+#[test]
+fn a_second_try_on_the_same_port_is_not_charged_with_the_sends_of_the_first() {
+    for qp in KINDS {
+        let cable = Arc::<Cable>::default();
+        let mut client = cabled(Worker::builder(), &[Rdma, Tcp], Fault::None, &cable);
+        let mut servers = [node(Worker::builder(), &[Rdma, Tcp], Fault::None)];
+        let connection = dial(&mut client, &mut servers[0], qp);
+        // The client takes no completion, like one whose device is slow to flush.
+        let mut until_sent = |client: &mut Worker| {
+            spin_until("the first packet is posted", || {
+                servers[0].poll(|_, _| ());
+                client.read_mail();
+                client.serve_due();
+                let link = client.connections.get(connection.0).unwrap().link.as_ref();
+                link.is_some_and(|link| link.outstanding > 0)
+            });
+        };
+        until_sent(&mut client);
+        // The session chooses afresh, and so takes RDMA again.
+        cable.raise(EventKind::PortActive, &control_signal(&client));
+        spin_until("the event is read", || cable.event.lock().is_none());
+        assert!(client.fall_back(connection.0, &Error::new(ErrorKind::Transport, "it moved")));
+        until_sent(&mut client);
+        assert_eq!(client.info(connection).unwrap().transport, Rdma);
+        echo(&mut client, &mut servers, &[connection]).unwrap();
+        spin_until("every send is retired", || {
+            [&mut client, &mut servers[0]].into_iter().for_each(|each| _ = each.poll(|_, _| ()));
+            client.stats().sends_outstanding == 0
+        });
+        let link = client.connections.get(connection.0).unwrap().link.as_ref();
+        assert_eq!(link.unwrap().outstanding, 0, "{qp}");
     }
 }
 
