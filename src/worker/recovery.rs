@@ -152,7 +152,9 @@ impl Worker {
         for token in std::mem::take(&mut self.recovery.outranked) {
             let connection = self.connections.get(token).filter(|each| !each.is_ending());
             let Some(Connection { phase, mux, regions, .. }) = connection else { continue };
-            let busy = mux.as_ref().is_some_and(|mux| mux.holds_close() || mux.has_streams());
+            let busy = mux
+                .as_ref()
+                .is_some_and(|mux| mux.holds_close() || mux.has_irreplaceable_channels());
             if busy || matches!(phase, Phase::Connecting) {
                 self.recovery.outranked.insert(token);
             } else if regions.is_none() {

@@ -165,9 +165,13 @@ impl Mux {
         pipes.any(|pipe| pipe.inlet.claim.is_some() && pipe.inlet.receiving.is_some())
     }
 
-    /// Whether a close would end a stream, which cannot be taken up again.
-    pub fn has_streams(&self) -> bool {
-        self.table.iter().any(|each| each.purpose == Purpose::Stream)
+    /// Whether a close would end what this side cannot take up again: a stream, or a subscription
+    /// of the peer's.
+    pub fn has_irreplaceable_channels(&self) -> bool {
+        self.table.ids().any(|id| match self.table.get(id).map(|channel| channel.purpose) {
+            Some(Purpose::Subscription) => !id.is_ours(),
+            purpose => purpose == Some(Purpose::Stream),
+        })
     }
 
     /// Whether a call is in flight that will end by its own deadline.

@@ -142,33 +142,71 @@ fn a_node_that_was_diverted_to_tcp_goes_back_to_rdma_once_its_stream_has_ended()
     }
 }
 
+/// A connection that a node's worker has dialled over TCP, because its port was down.
+struct Diverted {
+    cable: Arc<Cable>,
+    client: Worker,
+    servers: [Worker; 1],
+    connection: ConnectionId,
+}
+
+impl Diverted {
+    fn new() -> Self {
+        let cable = Arc::<Cable>::default();
+        let mut client = cabled(Worker::builder(), &[Rdma, Tcp], Fault::None, &cable);
+        let mut servers = [node(Worker::builder(), &[Rdma, Tcp], Fault::None)];
+        client.recovery.unattended = true;
+        cable.raise(EventKind::PortError, &control_signal(&client));
+        until_reported(&mut client, PortDown);
+        let connection = dial(&mut client, &mut servers[0], QpKind::Rc);
+        echo(&mut client, &mut servers, &[connection]).unwrap();
+        Self { cable, client, servers, connection }
+    }
+
+    fn stays_when_the_port_is_up(&mut self) {
+        self.cable.raise(EventKind::PortActive, &control_signal(&self.client));
+        until_reported(&mut self.client, PortUp);
+        let several_ticks = Instant::now() + Duration::from_millis(300);
+        while Instant::now() < several_ticks {
+            self.client.wait(Some(Duration::from_millis(10)), |_, _| ());
+        }
+        echo(&mut self.client, &mut self.servers, &[self.connection]).unwrap();
+    }
+
+    fn until_closed(&mut self) {
+        spin_until("it leaves TCP", || {
+            self.servers[0].poll(|_, _| ());
+            self.client.poll(|_, _| ());
+            self.client.info(self.connection).is_none()
+        });
+    }
+}
+
 #[test]
 fn a_worker_stays_on_tcp_until_it_has_an_rdma_queue_again() {
-    let cable = Arc::<Cable>::default();
-    let mut client = cabled(Worker::builder(), &[Rdma, Tcp], Fault::None, &cable);
-    let mut servers = [node(Worker::builder(), &[Rdma, Tcp], Fault::None)];
-    client.recovery.unattended = true;
-    cable.raise(EventKind::PortError, &control_signal(&client));
-    until_reported(&mut client, PortDown);
-    let connection = dial(&mut client, &mut servers[0], QpKind::Rc);
-    echo(&mut client, &mut servers, &[connection]).unwrap();
+    let mut diverted = Diverted::new();
+    diverted.cable.refuses_cqs.store(true, Ordering::SeqCst);
+    break_down(&mut diverted.client);
+    until_reported(&mut diverted.client, RebuildFailed);
+    diverted.stays_when_the_port_is_up();
+    diverted.cable.refuses_cqs.store(false, Ordering::SeqCst);
+    diverted.until_closed();
+}
 
-    cable.refuses_cqs.store(true, Ordering::SeqCst);
-    break_down(&mut client);
-    until_reported(&mut client, RebuildFailed);
-    cable.raise(EventKind::PortActive, &control_signal(&client));
-    until_reported(&mut client, PortUp);
-    let several_ticks = Instant::now() + Duration::from_millis(300);
-    while Instant::now() < several_ticks {
-        client.wait(Some(Duration::from_millis(10)), |_, _| ());
-    }
-    echo(&mut client, &mut servers, &[connection]).unwrap();
-
-    cable.refuses_cqs.store(false, Ordering::SeqCst);
-    spin_until("it leaves TCP", || {
-        [&mut client, &mut servers[0]].into_iter().for_each(|each| _ = each.poll(|_, _| ()));
-        client.info(connection).is_none()
+#[test]
+fn a_worker_stays_on_tcp_while_its_peer_which_cannot_dial_is_subscribed() {
+    let mut diverted = Diverted::new();
+    let Diverted { client, servers: [server], .. } = &mut diverted;
+    let accepted = crate::worker::ConnectionId(server.connections.iter().next().unwrap().token);
+    let (subscription, mut confirmed) = (server.subscribe(accepted, "news").unwrap(), false);
+    spin_until("it is subscribed", || {
+        client.poll(|_, _| ());
+        server.poll(|_, event| confirmed |= matches!(event, Event::Subscribed { .. }));
+        confirmed
     });
+    diverted.stays_when_the_port_is_up();
+    diverted.servers[0].unsubscribe(subscription);
+    diverted.until_closed();
 }
 
 #[test]
