@@ -223,3 +223,6 @@ impl Limit {
         now - *self.start.get_or_insert(now)
     }
 }
+
+#[cfg(test)]
+mod tests;
