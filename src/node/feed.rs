@@ -1,13 +1,12 @@
 //! A subscription's queue, and its count of what has been published, across connections.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::command::{Command, Ticket};
 use super::peer::Route;
 use super::watched::Watched;
 use super::{Gap, Peer, Publication, Update};
-use crate::proto::lag::{Entry, LagQueue};
+use crate::proto::lag::{Entry, Item, NotedQueue};
 use crate::wire::name::Name;
 use crate::{Error, Lag, SubscribeOptions, SubscriptionId};
 
@@ -33,9 +32,7 @@ pub(super) struct FeedState {
     /// An entry has been taken since the reactor last looked.
     pub read: bool,
     pub ended: Option<Error>,
-    pub queue: LagQueue,
-    /// Each is due when the queue has reached its fence.
-    notes: VecDeque<(u64, Update)>,
+    queue: NotedQueue<Update>,
     /// The publisher's, from the first confirmation on.
     pub epoch: Option<u64>,
     /// How many of its matching messages are accounted for.
@@ -64,12 +61,11 @@ impl Feed {
     }
 
     pub fn take(self: &Arc<Self>, state: &mut FeedState) -> Option<Result<Update, Error>> {
-        if let Some((_, note)) =
-            state.notes.pop_front_if(|(fence, _)| state.queue.has_reached(*fence))
-        {
-            return Some(Ok(note));
-        }
-        let Some(entry) = state.queue.pop() else { return state.ended.clone().map(Err) };
+        let entry = match state.queue.pop() {
+            Some(Item::Entry(entry)) => entry,
+            Some(Item::Note(note)) => return Some(Ok(note)),
+            None => return state.ended.clone().map(Err),
+        };
         state.read = true;
         if state.queue.is_half_empty() && std::mem::take(&mut state.paused) {
             self.route.commands.push(Command::AttendFeed(Arc::clone(self)));
@@ -91,8 +87,7 @@ impl FeedState {
             paused: false,
             read: false,
             ended: None,
-            queue: LagQueue::new(lag, window),
-            notes: VecDeque::new(),
+            queue: NotedQueue::new(lag, window),
             epoch: None,
             position: 0,
             repeats: 0,
@@ -130,16 +125,16 @@ impl FeedState {
 
     /// Whether it holds all that it may, and drops nothing by itself.
     pub fn is_full(&self) -> bool {
-        matches!(self.queue.lag, Lag::Wait | Lag::Evict) && self.queue.is_full()
+        self.queue.is_full()
     }
 
     pub fn note(&mut self, note: Update) {
-        if self.notes.len() == MOST_NOTES {
+        if self.queue.notes().len() == MOST_NOTES {
             // A restart says the most, so it goes last.
-            let minor = self.notes.iter().position(|(_, note)| !matches!(note, Update::Restarted));
-            self.notes.remove(minor.unwrap_or(0));
+            let minor = self.queue.notes().position(|note| !matches!(note, Update::Restarted));
+            self.queue.remove_note(minor.unwrap_or(0));
         }
-        self.notes.push_back((self.queue.fence(), note));
+        self.queue.push_note(note);
     }
 }
 
@@ -165,7 +160,11 @@ mod tests {
         feed.confirm(7, 11);
         [message(12), gap(4), message(17)].into_iter().for_each(|entry| feed.push(entry));
         feed.confirm(7, 20);
-        let read: Vec<_> = std::iter::from_fn(|| feed.queue.pop()).skip(3).collect();
+        let entries = std::iter::from_fn(|| feed.queue.pop()).filter_map(|item| match item {
+            Item::Entry(entry) => Some(entry),
+            Item::Note(_) => None,
+        });
+        let read: Vec<_> = entries.skip(3).collect();
         assert_eq!(read, [message(14), gap(2), message(17), gap(3)]);
     }
 }

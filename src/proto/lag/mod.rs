@@ -2,11 +2,13 @@
 //!
 //! Whatever goes in comes out, as itself or counted in a gap.
 
+mod noted;
+
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 
 use bytes::Bytes;
 
+pub(crate) use self::noted::{Item, NotedQueue};
 use crate::Lag;
 use crate::wire::name::Name;
 
@@ -60,24 +62,12 @@ pub(crate) struct LagQueue {
     /// Gaps, and then as many entries, which can no longer be lost. Without those, a reader that is
     /// slower than the publisher would find a new gap at every turn, and never a message.
     promised: VecDeque<Entry>,
-    /// The places that those entries had.
-    promised_places: Range<u64>,
 }
 
 impl LagQueue {
     pub fn new(lag: Lag, limit: usize) -> Self {
-        let (entries, losses, latest, promised, promised_places) = Default::default();
-        Self {
-            lag,
-            limit,
-            entries,
-            cost: 0,
-            departed: 0,
-            losses,
-            latest,
-            promised,
-            promised_places,
-        }
+        let (entries, losses, latest, promised) = Default::default();
+        Self { lag, limit, entries, cost: 0, departed: 0, losses, latest, promised }
     }
 
     #[inline]
@@ -124,13 +114,22 @@ impl LagQueue {
             }
             _ => self.entries.push_back(entry),
         }
-        if matches!(self.lag, Lag::DropOldest | Lag::KeepLatest) {
-            while self.cost > self.limit
-                && self.entries.len() > 1
-                && let Some(oldest) = self.take_front()
-            {
-                self.lose(oldest);
-            }
+        if self.drops() {
+            self.shed(self.limit, 1);
+        }
+    }
+
+    fn drops(&self) -> bool {
+        matches!(self.lag, Lag::DropOldest | Lag::KeepLatest)
+    }
+
+    /// Loses the oldest entries until it is within `limit`, or has only `spared` left.
+    fn shed(&mut self, limit: usize, spared: usize) {
+        while self.cost > limit
+            && self.entries.len() > spared
+            && let Some(oldest) = self.take_front()
+        {
+            self.lose(oldest);
         }
     }
 
@@ -146,33 +145,12 @@ impl LagQueue {
     }
 
     fn promise(&mut self) {
-        let (gaps, first) = (self.losses.len(), self.departed);
+        let gaps = self.losses.len();
         let losses = std::mem::take(&mut self.losses).into_iter();
         self.promised.extend(losses.map(|(topic, missing)| Entry::Gap { topic, missing }));
         for _ in 0..gaps {
             let Some(entry) = self.pop_entry() else { break };
             self.promised.push_back(entry);
-        }
-        self.promised_places = first..self.departed;
-    }
-
-    /// Marks this point, which nothing that comes later will pass.
-    pub fn fence(&mut self) -> u64 {
-        for (topic, Latest { lost_since, .. }) in std::mem::take(&mut self.latest) {
-            if lost_since > 0 {
-                self.entries.push_back(Entry::Gap { topic: Some(topic), missing: lost_since });
-                self.cost += ENTRY_COST;
-            }
-        }
-        self.end()
-    }
-
-    /// Whether all that came before a fence has left.
-    pub fn has_reached(&self, fence: u64) -> bool {
-        let Range { start, end } = self.promised_places;
-        match self.promised.len() as u64 {
-            0 => self.departed >= fence && self.losses.is_empty(),
-            left => left <= end - start && end - left >= fence,
         }
     }
 

@@ -8,17 +8,16 @@ fn publication(topic: usize, sequence: u64, len: usize) -> Entry {
 }
 
 #[test]
-fn keeping_the_latest_keeps_one_for_each_topic_and_stops_at_a_fence() {
-    let mut queue = LagQueue::new(Lag::KeepLatest, 10_000);
+fn keeping_the_latest_keeps_one_for_each_topic_on_each_side_of_a_note() {
+    let mut queue = NotedQueue::new(Lag::KeepLatest, 10_000);
     [(0, 1), (1, 1), (0, 2)].into_iter().for_each(|(t, s)| queue.push(publication(t, s, 0)));
-    let fence = queue.fence();
-    queue.push(publication(0, 3, 0));
-    assert_eq!(queue.pop(), Some(Entry::Gap { topic: Name::new("0").ok(), missing: 1 }));
-    assert_eq!(queue.pop(), Some(publication(0, 2, 0)));
-    assert!(!queue.has_reached(fence));
-    assert_eq!(queue.pop(), Some(publication(1, 1, 0)));
-    assert!(queue.has_reached(fence));
-    assert_eq!([queue.pop(), queue.pop()], [Some(publication(0, 3, 0)), None]);
+    queue.push_note(());
+    (3..=4).for_each(|nth| queue.push(publication(0, nth, 0)));
+    let gap = || Entry::Gap { topic: Name::new("0").ok(), missing: 1 };
+    let before = [gap(), publication(0, 2, 0), publication(1, 1, 0)].map(Item::Entry);
+    let after = [gap(), publication(0, 4, 0)].map(Item::Entry);
+    let expected: Vec<_> = before.into_iter().chain([Item::Note(())]).chain(after).collect();
+    assert_eq!(std::iter::from_fn(|| queue.pop()).collect::<Vec<_>>(), expected);
 }
 
 #[test]
@@ -37,19 +36,47 @@ fn a_reader_that_is_always_behind_gets_a_message_for_each_gap() {
 }
 
 #[test]
-fn a_fence_is_reached_after_its_losses_and_before_any_later_message() {
-    let mut queue = LagQueue::new(Lag::DropOldest, 0);
-    queue.push(publication(0, 1, 0));
-    let fence = queue.fence();
-    queue.push(publication(0, 2, 0));
-    assert!(!queue.has_reached(fence));
-    assert_eq!(queue.pop(), Some(Entry::Gap { topic: Name::new("0").ok(), missing: 1 }));
-    (3..6).for_each(|nth| queue.push(publication(0, nth, 0)));
-    assert!(queue.has_reached(fence));
-    assert_eq!(queue.pop(), Some(publication(0, 2, 0)));
+fn queues_between_notes_share_one_limit() {
+    for lag in [Lag::Wait, Lag::DropOldest] {
+        let mut queue = NotedQueue::new(lag, 3 * ENTRY_COST);
+        for nth in 1..=5 {
+            queue.push(publication(0, nth, 0));
+            assert_eq!(queue.is_full(), lag == Lag::Wait && nth >= 3);
+            queue.push_note(());
+        }
+        let kept = std::iter::from_fn(|| queue.pop()).filter_map(|item| match item {
+            Item::Entry(Entry::Publication { sequence, .. }) => Some(sequence),
+            _ => None,
+        });
+        assert!(kept.eq(if lag == Lag::Wait { 1..=5 } else { 3..=5 }));
+    }
 }
 
 proptest! {
+    #[test]
+    fn a_note_comes_after_exactly_what_was_pushed_before_it(
+        lag in prop::sample::select(&[Lag::Wait, Lag::DropOldest, Lag::KeepLatest]),
+        steps in prop::collection::vec((0..10u8, 0..400usize), 0..200),
+    ) {
+        let mut queue = NotedQueue::new(lag, 1000);
+        let (mut pushed, mut accounted) = (0, 0);
+        for (step, number) in steps.into_iter().chain([(9, 0); 400]) {
+            pushed += u64::from(step < 5);
+            match step {
+                0..4 => queue.push(publication(number % 3, pushed, number)),
+                4 => queue.push(Entry::Gap { topic: None, missing: 1 }),
+                5 | 6 => queue.push_note(pushed),
+                7 => queue.remove_note(number % 4),
+                _ => match queue.pop() {
+                    Some(Item::Entry(entry)) => accounted += entry.count(),
+                    Some(Item::Note(before)) => prop_assert_eq!(accounted, before),
+                    None => prop_assert_eq!(accounted, pushed),
+                },
+            }
+        }
+        prop_assert_eq!(accounted, pushed);
+    }
+
     #[test]
     fn each_topics_gaps_and_publications_add_up_in_order(
         lag in prop::sample::select(&[Lag::Wait, Lag::DropOldest, Lag::KeepLatest]),
