@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use verbline_transport::device::Status;
 use verbline_transport::queue::{Qp, QpId};
 
 use super::connection::{Awaits, Cause, Phase};
@@ -187,7 +188,9 @@ impl Worker {
             }
         };
         let device = &self.outlets.ports[port.0].name;
-        let error = Error::new(ErrorKind::Transport, format!("the QP on {device} failed: {cause}"));
+        let exhausted = cause == Status::EXHAUSTED.to_string();
+        let kind = if exhausted { ErrorKind::Exhausted } else { ErrorKind::Transport };
+        let error = Error::new(kind, format!("the QP on {device} failed: {cause}"));
         users.into_iter().for_each(|token| self.fail_unexplained(token, error.clone()));
         self.lose_datagrams(serial, &error);
         self.drain_qp(serial);

@@ -5,6 +5,8 @@
 pub mod block;
 mod copy;
 pub mod device;
+#[cfg(all(test, not(loom)))]
+mod fuzz;
 mod mailbox;
 mod mapping;
 mod memfd;

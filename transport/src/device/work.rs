@@ -141,6 +141,7 @@ statuses! {
     12 RETRY_EXCEEDED "the peer's device did not acknowledge",
     13 RNR_RETRY_EXCEEDED "the peer had no receive buffer",
     19 FATAL "the device failed",
+    256 EXHAUSTED "this process or its peer is out of descriptors or mappings; raise `ulimit -n` or `ulimit -v`",
 }
 
 impl fmt::Debug for Status {

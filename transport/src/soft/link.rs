@@ -1,10 +1,13 @@
 //! What the software device needs from whatever carries its packets.
 
 use std::fmt::Debug;
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::Engine;
 use super::adapter::{Claim, Habits, Resource};
@@ -12,7 +15,7 @@ use super::device::MTU;
 use super::multicast::{Member, Subscriber};
 use super::operation::{Loan, Operation};
 use crate::device::{Address, Completion, Cq, DeviceInfo, GRH_LEN, Gid, Lid, Mtu, Path, QpNumber};
-use crate::device::{Contact, Result, RnrTimer, Span, SrqNumber};
+use crate::device::{Contact, DeviceError, Result, RnrTimer, Span, SrqNumber};
 use crate::mapping::Mapping;
 
 /// The longest inline send.
@@ -25,6 +28,51 @@ pub(crate) const BATCH_PATIENCE: u32 = 32;
 
 /// The longest message.
 pub(crate) const MAX_MESSAGE: usize = 512 << 10;
+
+/// A link's first bytes: seven that name its kind, and its version as a digit.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(transparent)]
+pub(crate) struct Magic(pub [u8; 8]);
+
+impl Magic {
+    /// Whether `bytes` begin with it. The error is `Unsupported` if only the version differs.
+    pub fn check(self, bytes: &[u8]) -> io::Result<()> {
+        let Self([kind @ .., ours]) = self;
+        match bytes.strip_prefix(&kind) {
+            Some(&[theirs, ..]) if theirs == ours => Ok(()),
+            Some(&[theirs, ..]) => {
+                let [theirs, ours] = [theirs, ours].map(u8::escape_ascii);
+                let cause = format!(
+                    "the peer's link is of version {theirs} and ours of {ours}; upgrade the older"
+                );
+                Err(io::Error::new(io::ErrorKind::Unsupported, cause))
+            }
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+}
+
+/// Whether descriptors, mappings or a peer's share of them ran out.
+pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
+    use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC, ETOOMANYREFS};
+    error.kind() == io::ErrorKind::QuotaExceeded
+        || matches!(
+            error.raw_os_error(),
+            Some(EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC | ETOOMANYREFS)
+        )
+}
+
+/// Logs why a link could not be opened: as a warning if the user can cure it.
+#[cold]
+pub(crate) fn report_failure(action: &str, error: io::Error) -> Refusal {
+    let refusal = if is_exhaustion(&error) { Refusal::Exhausted } else { Refusal::Unreachable };
+    if refusal == Refusal::Exhausted || error.kind() == io::ErrorKind::Unsupported {
+        tracing::warn!("{}", DeviceError::os(action, error));
+    } else {
+        tracing::debug!("{}", DeviceError::os(action, error));
+    }
+    refusal
+}
 
 /// Which of a device's CQs a queue belongs to. It is the top byte of every QP and SRQ number, so
 /// that a peer is found from its GID and a queue number alone.
@@ -152,6 +200,8 @@ pub(crate) enum Verdict {
     Denied,
     /// The payload lies in a file that the receiver does not have mapped. The next try copies it.
     Unmapped,
+    /// The link was never completed, since one side lacked descriptors or mappings.
+    Exhausted,
 }
 
 impl Verdict {
@@ -176,6 +226,8 @@ pub(crate) struct Outgoing<'a> {
 pub(crate) enum Refusal {
     Full,
     Unreachable,
+    /// The link cannot be opened for want of descriptors or mappings.
+    Exhausted,
 }
 
 /// The sender's guess at which link leads to a peer. A wrong one only costs a lookup.
@@ -389,7 +441,7 @@ pub(crate) trait Fabric: Debug + Send + Sync + 'static {
     }
 
     /// What the device's remote keys are made from.
-    fn secret(&self) -> std::io::Result<u128> {
+    fn secret(&self) -> io::Result<u128> {
         let mut bytes = [0; 16];
         crate::fill_random(&mut bytes).map(|()| u128::from_ne_bytes(bytes))
     }

@@ -6,15 +6,21 @@
 mod adapter;
 mod device;
 mod engine;
+#[cfg(all(test, not(loom)))]
+mod fuzz;
 mod grants;
 mod link;
 mod multicast;
 mod objects;
 mod operation;
+#[cfg(all(test, not(loom)))]
+mod scarcity;
 mod shared;
+mod shares;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
 pub mod tcp;
+mod timer;
 
 pub(crate) use engine::Engine;

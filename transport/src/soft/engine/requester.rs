@@ -296,6 +296,7 @@ fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
         Verdict::Skipped | Verdict::Unmapped => return Progress::Waiting,
         Verdict::Denied => return Progress::Done(Status::REMOTE_ACCESS),
         Verdict::Unreachable => return Progress::Done(Status::RETRY_EXCEEDED),
+        Verdict::Exhausted => return Progress::Done(Status::EXHAUSTED),
         Verdict::Invalid => return Progress::Done(Status::REMOTE_INVALID_REQUEST),
         Verdict::NoBuffer(timer) => {
             let limit = (qp.retries.rnr_count != RNR_FOR_EVER).then_some(qp.retries.rnr_count);
@@ -397,5 +398,6 @@ unsafe fn transmit<L: Links>(
         Ok(()) => Progress::InFlight,
         Err(Refusal::Full) => Progress::Waiting,
         Err(Refusal::Unreachable) => Progress::Done(Status::RETRY_EXCEEDED),
+        Err(Refusal::Exhausted) => Progress::Done(Status::EXHAUSTED),
     }
 }

@@ -194,7 +194,9 @@ impl<L: Links> Engine<L> {
                     full = Some(response.peer);
                     waiting.push_back(index);
                 }
-                Err(Refusal::Unreachable) => drop(self.queues.responses.remove(index)),
+                Err(Refusal::Unreachable | Refusal::Exhausted) => {
+                    self.queues.responses.remove(index);
+                }
             }
             if let Some((qp, route)) = revoked {
                 self.queues.break_if_current(&qp, &route);

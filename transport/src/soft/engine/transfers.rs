@@ -63,6 +63,7 @@ impl Transfer {
             Ok(()) => Progress::InFlight,
             Err(Refusal::Full) => Progress::Waiting,
             Err(Refusal::Unreachable) => Progress::Done(Status::RETRY_EXCEEDED),
+            Err(Refusal::Exhausted) => Progress::Done(Status::EXHAUSTED),
         }
     }
 }

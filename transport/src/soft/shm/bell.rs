@@ -1,22 +1,18 @@
-//! The one word through which all of an engine's peers get its attention.
+//! The two words through which an engine's peers get its attention.
 //!
 //! An engine polls only the rings that were busy lately. A writer whose ring is dormant sets the
-//! bit of that ring's class here, and any writer that finds the engine asleep wakes it. Peers can
-//! write the word, so it is only ever a hint about where to look.
+//! bit of that ring's class in the bell, and any writer that finds the engine asleep wakes it.
+//! Every peer can write the bell, so it is only a hint about where to look. None can write the word
+//! that says whether the engine sleeps, so none can make it miss another's wake-up.
 
 use super::atomic::{AtomicU64, Ordering, fence};
-
-const ASLEEP: u64 = 1 << 63;
-const CLASSES: u64 = (1 << Class::COUNT) - 1;
-/// The bits between count sleeps, so that a slow peer cannot end a later one without a wake-up.
-const SLEEPS: u64 = !(ASLEEP | CLASSES);
 
 /// Rings that share one bit of the bell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Class(u32);
 
 impl Class {
-    pub const COUNT: usize = 40;
+    pub const COUNT: usize = u64::BITS as usize;
 
     pub fn of(number: u64) -> Self {
         Self((number % Self::COUNT as u64) as u32)
@@ -36,47 +32,56 @@ impl Class {
 pub(super) struct Bell(AtomicU64);
 
 impl Bell {
-    /// For a peer that has published something and then fenced. If the owner is asleep, calls
-    /// `wake`, which returns whether it got through. Other peers are spared the call only after
-    /// that, so one that is stopped half-way silences nobody.
+    /// For a peer that has published something, before it looks whether the owner sleeps.
     #[inline]
-    pub fn ring(&self, dormant: Option<Class>, wake: impl FnOnce() -> bool) {
-        let word = match dormant {
-            Some(class) => self.0.fetch_or(1 << class.0, Ordering::AcqRel),
-            None => self.0.load(Ordering::Relaxed),
-        };
-        if word & ASLEEP != 0 && wake() {
-            // One attempt: it only saves others a system call, and a peer could fail it for ever.
-            let seen = self.0.load(Ordering::Relaxed);
-            if seen & !CLASSES == word & !CLASSES {
-                let _ = self.0.compare_exchange(
-                    seen,
-                    seen & !ASLEEP,
-                    Ordering::AcqRel,
-                    Ordering::Relaxed,
-                );
-            }
-        }
+    pub fn ring(&self, class: Class) {
+        self.0.fetch_or(1 << class.0, Ordering::AcqRel);
     }
 
     /// The classes that have rung since the last call, for [`Class::rang_in`].
     #[inline]
     pub fn answer(&self) -> u64 {
-        if self.0.load(Ordering::Relaxed) & CLASSES == 0 {
+        if self.0.load(Ordering::Relaxed) == 0 {
             return 0;
         }
-        self.0.fetch_and(!CLASSES, Ordering::AcqRel) & CLASSES
+        self.0.swap(0, Ordering::AcqRel)
     }
 
-    /// Returns false if a class has rung. Otherwise the owner may sleep once it has checked,
-    /// after this call, everything that it polls. `sleeps` must differ from recent calls'.
-    pub fn fall_asleep(&self, sleeps: u64) -> bool {
-        let word = self.0.fetch_or(ASLEEP | sleeps << Class::COUNT & SLEEPS, Ordering::AcqRel);
+    /// For an owner whose sleep has begun. It writes, so that whoever rings later sees that sleep.
+    pub fn is_quiet(&self) -> bool {
+        self.0.fetch_or(0, Ordering::AcqRel) == 0
+    }
+}
+
+/// Tells one sleep from every other of its device's engines. Zero is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct SleepNumber(pub u64);
+
+/// The sleep that an engine is in, which its peers map read-only.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(super) struct Sleep(AtomicU64);
+
+impl Sleep {
+    /// For a peer that has published something and then fenced. Calls `wake`, which returns whether
+    /// it got through, unless the owner is awake or this sleep has been `ended` already.
+    #[inline(always)]
+    pub fn interrupt(&self, ended: &mut SleepNumber, wake: impl FnOnce() -> bool) -> bool {
+        let sleep = self.0.load(Ordering::Relaxed);
+        let woken = sleep != 0 && sleep != ended.0 && wake();
+        if woken {
+            ended.0 = sleep;
+        }
+        woken
+    }
+
+    /// The owner may sleep once it has checked, after this call, its bell and all that it polls.
+    pub fn begin(&self, number: SleepNumber) {
+        self.0.store(number.0, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        word & CLASSES == 0
     }
 
-    pub fn wake_up(&self) {
-        self.0.fetch_and(CLASSES, Ordering::AcqRel);
+    pub fn end(&self) {
+        self.0.store(0, Ordering::Relaxed);
     }
 }

@@ -1,13 +1,14 @@
 //! All the shared-memory links of one engine, polled at a cost of the active ones only.
 
 use std::collections::HashMap;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::bell::Class;
+use super::bell::{Class, SleepNumber};
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::pace::Pace;
@@ -17,13 +18,17 @@ use super::windows::LOOK_EVERY;
 use crate::device::{AnyCq, Cq, Span};
 use crate::soft::Engine;
 use crate::soft::link::{LinkHint, Links, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
-use crate::soft::link::{Route, Service};
+use crate::soft::link::{Route, Service, report_failure};
 use crate::soft::operation::{Loan, Operation};
 
 /// Empty polls after which a ring is left to the bell.
 const DORMANT_AFTER_POLLS: u64 = 2048;
 /// Any peer can erase the bell, so one dormant ring is looked at unasked this often.
 const SWEEP_EVERY_TENDINGS: u32 = 64;
+/// For the same reason an engine looks at every ring before it sleeps for good. With more than a
+/// few, it does that only so often, and cuts its other sleeps short.
+pub(super) const FEW_RINGS: usize = 16;
+const SEARCH_EVERY: Duration = Duration::from_millis(100);
 const MAX_INBOUND: usize = 1 << 14;
 
 #[derive(Clone, Copy)]
@@ -53,13 +58,15 @@ pub(crate) struct ShmLinks {
     tendings: u32,
     /// When to look for peers' blocks to unmap, if any is mapped.
     next_look: Option<Instant>,
+    next_search: Option<Instant>,
     asleep: bool,
-    sleeps: u64,
+    last_sleep: SleepNumber,
 }
 
 impl ShmLinks {
     pub(super) fn new(station: Arc<Station>) -> Self {
         Self {
+            last_sleep: SleepNumber(u64::from(station.endpoint.0) << 56),
             station,
             outbound: Slab::new(),
             by_peer: HashMap::new(),
@@ -72,8 +79,8 @@ impl ShmLinks {
             active: Vec::new(),
             tendings: 0,
             next_look: None,
+            next_search: None,
             asleep: false,
-            sleeps: 0,
         }
     }
 
@@ -88,10 +95,7 @@ impl ShmLinks {
             self.station.watch(link.socket.as_fd(), Watched::Outbound(index))?;
             Ok(link)
         });
-        entry.insert(dialled.map_err(|error| {
-            tracing::debug!(gid = %peer.gid, %error, "cannot open a shared-memory link");
-            Refusal::Unreachable
-        })?);
+        entry.insert(dialled.map_err(|error| report_failure("open a shared-memory link", error))?);
         self.by_peer.insert(*peer, index);
         self.awaiting.reserve(self.outbound.len());
         Ok(index)
@@ -123,6 +127,38 @@ impl ShmLinks {
         Some(*self.next_look.get_or_insert(now + LOOK_EVERY) - now)
     }
 
+    /// With a sleep begun, rouses dormant rings whose ringing was erased. Returns how soon to do
+    /// that if it is put off.
+    fn search_dormant_rings(&mut self) -> Option<Duration> {
+        if self.inbound.len() == self.active.len() {
+            return None;
+        }
+        if self.inbound.len() > FEW_RINGS {
+            let now = Instant::now();
+            if let Some(due) = self.next_search.filter(|&due| now < due) {
+                return Some(due - now);
+            }
+            self.next_search = Some(now + SEARCH_EVERY);
+        }
+        for (index, link) in &mut self.inbound {
+            if link.dormant && link.has_record() {
+                link.resume_polling();
+                self.active.push(index);
+            }
+        }
+        None
+    }
+
+    /// A peer that an answer has woken needs no second wake-up for its receipt.
+    #[cold]
+    fn spare_wake_up(&mut self, woken: usize) {
+        let Outbound { peer, ended_sleep, .. } = &self.outbound[woken];
+        let heard = self.inbound.get_mut(self.last_heard);
+        if let Some(link) = heard.filter(|link| link.source == peer.gid) {
+            link.ended_sleep = *ended_sleep;
+        }
+    }
+
     #[inline(always)]
     fn list_if_awaiting(&mut self, index: usize) {
         let link = &mut self.outbound[index];
@@ -152,8 +188,11 @@ impl ShmLinks {
 
     fn adopt(&mut self, link: Inbound) {
         let index = self.inbound.vacant_key();
-        let watch = || self.station.watch(link.socket.as_fd(), Watched::Inbound(index));
-        if self.inbound.len() < MAX_INBOUND && watch().is_ok() {
+        let watched = match self.inbound.len() {
+            ..MAX_INBOUND => self.station.watch(link.socket.as_fd(), Watched::Inbound(index)),
+            _ => Err(io::Error::new(io::ErrorKind::QuotaExceeded, "a worker has the most links")),
+        };
+        if watched.map_err(|error| report_failure("take a shared-memory link", error)).is_ok() {
             self.inbound.insert(link);
             self.active.reserve(self.inbound.len());
             self.active.push(index);
@@ -233,8 +272,10 @@ impl Links for ShmLinks {
 
     #[inline(always)]
     fn announce(&mut self) {
-        if let Some(index) = self.unannounced.take() {
-            self.outbound[index].announce();
+        if let Some(index) = self.unannounced.take()
+            && self.outbound[index].announce()
+        {
+            self.spare_wake_up(index);
         }
     }
 
@@ -270,10 +311,13 @@ impl Links for ShmLinks {
         let Some(Primed { label, link: index, .. }) = self.primed else { return };
         let link = &mut self.outbound[index];
         let next = link.count_primed(tag, service);
-        link.announce();
+        let woken = link.announce();
         self.primed = next.map(|line| Primed { line, label, link: index });
         if tag.is_some() && !std::mem::replace(&mut link.listed, true) {
             self.awaiting.push(index);
+        }
+        if woken {
+            self.spare_wake_up(index);
         }
         // Announcing has fenced, and a second fence would wait for the claim on the next line.
         if self.pace.spoke()
@@ -312,7 +356,7 @@ impl Links for ShmLinks {
     #[inline]
     fn tend(&mut self) {
         if std::mem::take(&mut self.asleep) {
-            self.station.bell.wake_up();
+            self.station.sleep.end();
         }
         if self.station.notices.has_mail() {
             self.read_notices();
@@ -368,12 +412,11 @@ impl Links for ShmLinks {
     }
 
     fn prepare_sleep(&mut self) -> Option<Duration> {
-        if std::mem::replace(&mut self.asleep, true) {
-            self.station.bell.wake_up();
-        }
-        self.sleeps += 1;
-        let mut quiet =
-            self.station.bell.fall_asleep(self.sleeps) && !self.station.notices.has_mail();
+        self.asleep = true;
+        self.last_sleep.0 += 1;
+        self.station.sleep.begin(self.last_sleep);
+        let for_search = self.search_dormant_rings();
+        let mut quiet = self.station.bell.is_quiet() && !self.station.notices.has_mail();
         for &index in &self.active {
             let link = &mut self.inbound[index];
             link.pay_wake_up();
@@ -386,7 +429,7 @@ impl Links for ShmLinks {
             return Some(Duration::ZERO);
         }
         let for_room = awaiting.any(Outbound::needs_polling).then_some(Duration::from_millis(1));
-        for_room.or_else(|| self.close_unused_windows())
+        for_room.or_else(|| self.close_unused_windows()).into_iter().chain(for_search).min()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -4,13 +4,14 @@ use loom::sync::Arc;
 use loom::thread;
 
 use super::atomic::{AtomicU64, Ordering, fence};
-use super::bell::{Bell, Class};
+use super::bell::{Bell, Class, Sleep, SleepNumber};
 use super::ring::{Reader, Ring, Writer};
 
 #[derive(Default)]
 struct Shared {
     ring: Ring,
     bell: Bell,
+    sleep: Sleep,
     lent: AtomicU64,
 }
 
@@ -22,19 +23,20 @@ fn spawn<T: 'static>(
     thread::spawn(move || work(&shared))
 }
 
-fn wakes(bell: &Bell, dormant: Option<Class>) -> bool {
-    let mut woken = false;
-    bell.ring(dormant, || {
-        woken = true;
-        true
-    });
-    woken
+fn wakes(shared: &Shared, dormant: Option<Class>) -> bool {
+    dormant.into_iter().for_each(|class| shared.bell.ring(class));
+    shared.sleep.interrupt(&mut SleepNumber::default(), || true)
+}
+
+fn fall_asleep(shared: &Shared) -> bool {
+    shared.sleep.begin(SleepNumber(1));
+    shared.bell.is_quiet()
 }
 
 /// Returns whether the writer would wake the reader.
 fn write_and_ring(shared: &Shared) -> bool {
     Writer::default().write(&shared.ring, 1, &[1]);
-    wakes(&shared.bell, Writer::dormant_reader(&shared.ring))
+    wakes(shared, Writer::dormant_reader(&shared.ring))
 }
 
 #[test]
@@ -77,7 +79,7 @@ fn a_reader_that_sleeps_through_a_record_is_woken() {
     loom::model(|| {
         let shared = Arc::new(Shared::default());
         let writing = spawn(&shared, write_and_ring);
-        let slept = shared.bell.fall_asleep(1) && !Reader::default().has_record(&shared.ring);
+        let slept = fall_asleep(&shared) && !Reader::default().has_record(&shared.ring);
         assert!(writing.join().unwrap() || !slept);
     });
 }
@@ -89,7 +91,7 @@ fn a_record_on_a_dormant_ring_rings_its_class_and_wakes_the_sleeper() {
             (Arc::new(Shared::default()), Class::of(5), Reader::default());
         let writing = spawn(&shared, write_and_ring);
         let dormant = reader.go_dormant(&shared.ring, class);
-        let slept = dormant && shared.bell.fall_asleep(1);
+        let slept = dormant && fall_asleep(&shared);
         assert!(writing.join().unwrap() || !slept);
         assert!(!dormant || class.rang_in(shared.bell.answer()));
     });
@@ -105,27 +107,27 @@ fn a_writer_that_sleeps_through_a_receipt_is_woken() {
             reader.advance();
             reader.acknowledge(&shared.ring);
             fence(Ordering::SeqCst);
-            wakes(&shared.bell, None)
+            wakes(shared, None)
         });
-        let slept = shared.bell.fall_asleep(1) && !writer.has_news(&shared.ring);
+        let slept = fall_asleep(&shared) && !writer.has_news(&shared.ring);
         assert!(reading.join().unwrap() || !slept);
     });
 }
 
 #[test]
-fn a_slow_waker_cannot_silence_the_next_sleep() {
+fn a_writer_that_has_ended_one_sleep_does_not_miss_the_next() {
     loom::model(|| {
         let shared = Arc::new(Shared::default());
-        assert!(shared.bell.fall_asleep(1));
-        // `lent` stands for the socket, which holds a wake-up until the sleeper takes it.
-        let waking = spawn(&shared, |shared| {
-            shared.bell.ring(None, || shared.lent.swap(1, Ordering::SeqCst) == 0);
+        assert!(fall_asleep(&shared));
+        let writing = spawn(&shared, |shared| {
+            Writer::default().write(&shared.ring, 1, &[1]);
+            assert_eq!(Writer::dormant_reader(&shared.ring), None);
+            shared.sleep.interrupt(&mut SleepNumber(1), || true)
         });
-        shared.bell.wake_up();
-        shared.lent.swap(0, Ordering::SeqCst);
-        assert!(shared.bell.fall_asleep(2));
-        waking.join().unwrap();
-        assert!(shared.lent.load(Ordering::SeqCst) == 1 || wakes(&shared.bell, None));
+        shared.sleep.end();
+        shared.sleep.begin(SleepNumber(2));
+        let slept = !Reader::default().has_record(&shared.ring);
+        assert!(writing.join().unwrap() || !slept);
     });
 }
 

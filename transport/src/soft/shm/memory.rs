@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
-use super::bell::Bell;
+use super::bell::{Bell, Sleep};
 use super::ring::Ring;
 use crate::mapping::{Access, Mapping};
 use crate::memfd::{adopt, create};
@@ -18,16 +18,24 @@ pub(super) const SPILL_LEN: usize = 1 << 20;
 /// # Safety
 ///
 /// It must consist of atomics alone, so that any bytes are a valid value and a peer may change
-/// them at any time, and need no more than page alignment.
+/// them at any time, and need no more than page alignment. If peers may only read it, they must
+/// use nothing but relaxed loads.
 pub(super) unsafe trait Layout: Sized {
     /// Plain bytes that follow it.
     const TAIL: usize;
+    const PEERS: Access = Access::ReadWrite;
     const LEN: usize = size_of::<Self>() + Self::TAIL;
 }
 
 // SAFETY: a bell is one `AtomicU64`.
 unsafe impl Layout for Bell {
     const TAIL: usize = 0;
+}
+
+// SAFETY: it is one `AtomicU64`, and peers call only `interrupt`, which is a relaxed load.
+unsafe impl Layout for Sleep {
+    const TAIL: usize = 0;
+    const PEERS: Access = Access::ReadOnly;
 }
 
 // SAFETY: a ring is `AtomicU64`s and padding, aligned to 128 bytes.
@@ -43,12 +51,12 @@ pub(super) struct Shared<T> {
 
 impl<T: Layout> Shared<T> {
     pub fn create() -> io::Result<(OwnedFd, Self)> {
-        let (file, mapping) = create(T::LEN, Access::ReadWrite)?;
+        let (file, mapping) = create(T::LEN, T::PEERS)?;
         Ok((file, Self { mapping, layout: PhantomData }))
     }
 
     pub fn adopt(file: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self { mapping: adopt(file, T::LEN, Access::ReadWrite)?, layout: PhantomData })
+        Ok(Self { mapping: adopt(file, T::LEN, T::PEERS)?, layout: PhantomData })
     }
 
     /// The first of the `T::TAIL` bytes after the structure.

@@ -6,7 +6,9 @@
 //! the data of a READ or WRITE, from the block that holds it, if that is shareable.
 
 mod bell;
+mod door;
 mod groups;
+mod handshake;
 mod inbound;
 mod links;
 #[cfg(all(test, loom))]
@@ -18,6 +20,8 @@ mod port;
 mod record;
 mod ring;
 mod socket;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod windows;
 
 use std::io;

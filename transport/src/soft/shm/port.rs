@@ -7,39 +7,39 @@ use std::collections::BTreeMap;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use zerocopy::FromBytes;
+use zerocopy::IntoBytes;
 
-use super::bell::Bell;
+use super::bell::{Bell, Sleep};
+use super::door::{self, Door};
 use super::groups::Groups;
-use super::inbound::Inbound;
+use super::handshake::{Answer, Hello};
+use super::inbound::{Dialler, Inbound};
 use super::links::ShmLinks;
 use super::memory::Shared;
-use super::socket::{Hello, Listener, Message, Socket};
+use super::socket::{Files, Process, Socket};
 use super::windows::MappedUnits;
 use crate::device::{Address, DeviceError, Gid, LinkLayer, Result};
 use crate::mapping::{Access, Mapping};
 use crate::soft::adapter::Claim;
-use crate::soft::link::{Endpoint, Fabric, lid_of_gid};
+use crate::soft::link::{Endpoint, Fabric, lid_of_gid, report_failure};
 use crate::soft::multicast::{Member, Subscriber};
+use crate::soft::shares::Shares;
 use crate::{Mailbox, Signal, memfd};
 
-/// Sockets that have yet to say hello. Beyond this the oldest is dropped.
-const MAX_UNINTRODUCED: usize = 256;
-const ACCEPTS_PER_CALL: usize = 256;
+/// To all of a device's engines. Each takes three of the 65,530 mappings that Linux allows.
+const MAX_LINKS_PER_PROCESS: usize = 8192;
 /// Links that an engine has yet to take. Beyond this new ones are refused.
 const MAX_NOTICES: usize = 4096;
 
 /// Epoll keys of the port; those below 256 are endpoints with a hung-up link.
-const LISTENER: u64 = 256;
-const SIGNAL: u64 = 257;
-const GROUPS: u64 = 258;
-const FIRST_UNINTRODUCED: u64 = 259;
+const SIGNAL: u64 = 256;
+const GROUPS: u64 = 257;
 
 pub(super) enum Notice {
     Accepted(Box<Inbound>),
@@ -56,9 +56,11 @@ pub(super) enum Watched {
 /// What one engine shares with the port and with its peers.
 pub(super) struct Station {
     pub gid: Gid,
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
     pub bell: Shared<Bell>,
-    pub bell_file: OwnedFd,
+    bell_file: OwnedFd,
+    pub sleep: Shared<Sleep>,
+    pub sleep_file: OwnedFd,
     pub send_memory: Arc<Mapping>,
     pub send_file: OwnedFd,
     pub mapped: MappedUnits,
@@ -72,7 +74,7 @@ impl Station {
     const SIGNAL: u64 = u64::MAX;
 
     fn open(port: &Port, endpoint: Endpoint, send_memory: usize) -> io::Result<Self> {
-        let (bell_file, bell) = Shared::create()?;
+        let ((bell_file, bell), (sleep_file, sleep)) = (Shared::create()?, Shared::create()?);
         let (send_file, send_memory) = memfd::create(send_memory.max(1), Access::ReadOnly)?;
         let (signal, epoll) = (Signal::new()?, epoll::create(CreateFlags::CLOEXEC)?);
         epoll::add(&epoll, &signal, EventData::new_u64(Self::SIGNAL), EventFlags::IN)?;
@@ -81,6 +83,8 @@ impl Station {
             endpoint,
             bell,
             bell_file,
+            sleep,
+            sleep_file,
             send_memory: Arc::new(send_memory),
             send_file,
             mapped: MappedUnits::default(),
@@ -128,112 +132,86 @@ impl Station {
 
 /// Gives up after a while, so that a peer that never stops talking cannot hold the caller.
 fn for_each_ready(epoll: &OwnedFd, mut on_ready: impl FnMut(u64)) {
-    const BATCH: usize = 64;
     for _ in 0..1024 {
-        let mut space = [MaybeUninit::<epoll::Event>::uninit(); BATCH];
-        let Ok((ready, _)) = epoll::wait(epoll, &mut space, Some(&Timespec::default())) else {
-            return;
-        };
-        ready.iter().for_each(|event| on_ready({ event.data }.u64()));
-        if ready.len() < BATCH {
+        if !for_each_in_batch(epoll, &mut on_ready) {
             return;
         }
     }
+}
+
+/// Returns whether more may be ready.
+fn for_each_in_batch(epoll: &OwnedFd, mut on_ready: impl FnMut(u64)) -> bool {
+    const BATCH: usize = 64;
+    let mut space = [MaybeUninit::<epoll::Event>::uninit(); BATCH];
+    let Ok((ready, _)) = epoll::wait(epoll, &mut space, Some(&Timespec::default())) else {
+        return false;
+    };
+    ready.iter().for_each(|event| on_ready({ event.data }.u64()));
+    ready.len() == BATCH
 }
 
 #[derive(Debug)]
 pub(super) struct Port {
     gid: Gid,
-    listener: Listener,
-    /// Sockets may be waiting that no new edge will announce.
-    knocked: AtomicBool,
+    pub door: Mutex<Door>,
+    pub shares: Mutex<Shares<Process>>,
     signal: Signal,
     epoll: Arc<OwnedFd>,
     stations: Mutex<BTreeMap<Endpoint, Weak<Station>>>,
-    unintroduced: Mutex<BTreeMap<u64, Socket>>,
     groups: Arc<Groups>,
 }
 
 impl Port {
     pub fn open(gid: Gid) -> io::Result<Self> {
-        let (listener, signal) = (Listener::bind(gid)?, Signal::new()?);
-        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        // Edge-triggered, or running out of descriptors would make the reader of events spin.
-        let on_arrival = EventFlags::IN | EventFlags::ET;
-        epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), on_arrival)?;
+        let (signal, epoll) = (Signal::new()?, Arc::new(epoll::create(CreateFlags::CLOEXEC)?));
         epoll::add(&epoll, &signal, EventData::new_u64(SIGNAL), EventFlags::IN)?;
-        let (knocked, stations, unintroduced, groups) = Default::default();
-        Ok(Self {
-            gid,
-            listener,
-            knocked,
-            signal,
-            epoll: Arc::new(epoll),
-            stations,
-            unintroduced,
-            groups,
-        })
+        let door = Mutex::new(Door::open(gid, Arc::clone(&epoll))?);
+        let shares = Mutex::new(Shares::new(MAX_LINKS_PER_PROCESS));
+        let (stations, groups) = Default::default();
+        Ok(Self { gid, door, shares, signal, epoll, stations, groups })
     }
 
-    fn station(&self, endpoint: Endpoint) -> Option<Arc<Station>> {
+    pub fn station(&self, endpoint: Endpoint) -> Option<Arc<Station>> {
         self.stations.lock().get(&endpoint)?.upgrade()
     }
 
-    /// Anyone on the host can knock, so only so many are let in at a time.
-    fn accept_some(&self) {
-        for _ in 0..ACCEPTS_PER_CALL {
-            match self.listener.accept() {
-                Ok(socket) => self.introduce(socket),
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                // Out of descriptors, most likely. The next call tries again.
-                Err(_) => return self.knocked.store(true, Ordering::Relaxed),
-            }
-        }
-        self.knocked.store(true, Ordering::Relaxed);
-        self.signal.raise();
-    }
-
-    fn introduce(&self, socket: Socket) {
-        let mut bytes = [0; size_of::<Hello>()];
-        match socket.receive(&mut bytes) {
-            Message::Data(len, files) => {
-                if let Err(error) = self.admit(socket, &bytes[..len], &files) {
-                    tracing::debug!(%error, "refused a shared-memory link");
-                }
-            }
-            Message::NotYet => self.await_hello(socket),
-            Message::Closed => {}
-        }
-    }
-
-    fn await_hello(&self, socket: Socket) {
-        let mut waiting = self.unintroduced.lock();
-        let key = waiting.last_key_value().map_or(FIRST_UNINTRODUCED, |(key, _)| key + 1);
-        if epoll::add(&self.epoll, &socket, EventData::new_u64(key), EventFlags::IN).is_ok() {
-            waiting.insert(key, socket);
-        }
-        if waiting.len() > MAX_UNINTRODUCED {
-            waiting.pop_first();
-        }
-    }
-
-    fn admit(&self, socket: Socket, hello: &[u8], files: &[OwnedFd]) -> io::Result<()> {
-        let hello =
-            Hello::read_from_bytes(hello).ok().filter(|hello| hello.layout == Hello::LAYOUT);
-        let hello = hello.ok_or(io::ErrorKind::InvalidData)?;
-        let station = u8::try_from(hello.endpoint).ok().and_then(|n| self.station(Endpoint(n)));
-        let station = station.filter(|station| station.notices.waiting() < MAX_NOTICES);
-        let station = station.ok_or(io::ErrorKind::ConnectionRefused)?;
-        let link = Inbound::accept(socket, &hello, files, station.mapped.clone())?;
+    fn admit(&self, socket: Socket, hello: &[u8], files: Files) {
+        let refuse = |socket: &Socket, error| {
+            let _ = socket.send(Answer::refusal(&error).as_bytes(), &[]);
+            report_failure("accept a shared-memory link", error);
+        };
+        let (station, dialler) = match self.examine(socket.process, hello, files) {
+            Ok(examined) => examined,
+            Err(error) => return refuse(&socket, error),
+        };
         // Before the engine gets the link: the dialler rings no bell until it has this answer,
         // and relies on the engine's first look coming later. If the dialler has gone already,
         // what it wrote is still delivered.
-        match link.socket.send(&[0], &[station.bell_file.as_fd()]) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error),
-            _ => station.notify(Notice::Accepted(Box::new(link))),
+        let files = [station.bell_file.as_fd(), station.sleep_file.as_fd()];
+        match socket.send(Answer::WELCOME.as_bytes(), &files) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => refuse(&socket, error),
+            _ => {
+                let link = Inbound::new(socket, dialler, station.mapped.clone());
+                station.notify(Notice::Accepted(Box::new(link)));
+            }
         }
-        Ok(())
+    }
+
+    fn examine(
+        &self,
+        from: Process,
+        hello: &[u8],
+        files: Files,
+    ) -> io::Result<(Arc<Station>, Dialler)> {
+        let hello = Hello::decode(hello)?;
+        let station = self.station(Endpoint(hello.endpoint));
+        let station = station.filter(|station| station.notices.waiting() < MAX_NOTICES);
+        let station = station.ok_or(io::ErrorKind::ConnectionRefused)?;
+        let share = self.shares.lock().take(from).ok_or_else(|| {
+            let cause = format!("process {} has all the links that one may have", from.0);
+            io::Error::new(io::ErrorKind::QuotaExceeded, cause)
+        })?;
+        Ok((station, Dialler::map(&hello, &files?, share)?))
     }
 }
 
@@ -259,7 +237,7 @@ impl Fabric for Port {
             io::ErrorKind::ConnectionRefused | io::ErrorKind::PermissionDenied => DeviceError::new(
                 libc::EHOSTUNREACH,
                 ACTION,
-                "it is on another host, in another network namespace or run by another user",
+                "it is on another host, in another network namespace or run by another user, or has ended",
             ),
             _ => DeviceError::os(ACTION, error),
         })
@@ -300,28 +278,26 @@ impl Fabric for Port {
         joined.map_err(|error| DeviceError::os(format!("join {}", group.to_ip()), error))
     }
 
+    /// One batch only, so that strangers who never stop knocking cannot hold the caller.
     fn serve(&self) {
-        for_each_ready(&self.epoll, |key| match key {
-            ..LISTENER => {
+        let more = for_each_in_batch(&self.epoll, |key| match key {
+            ..SIGNAL => {
                 if let Some(station) = self.station(Endpoint(key as u8)) {
                     station.notify(Notice::HungUp);
                 }
                 // A member that is killed says no goodbye.
                 self.groups.refresh();
             }
-            LISTENER => self.knocked.store(true, Ordering::Relaxed),
             SIGNAL => self.signal.clear(),
             GROUPS => self.groups.answer_knocks(),
-            _ => {
-                let socket = self.unintroduced.lock().remove(&key);
-                if let Some(socket) = socket {
-                    let _ = epoll::delete(&self.epoll, &socket);
-                    self.introduce(socket);
-                }
+            door::FIRST_KEY.. => {
+                let mut admit = |socket, hello: &[u8], files| self.admit(socket, hello, files);
+                self.door.lock().serve(key, Instant::now(), &mut admit);
             }
+            _ => {}
         });
-        if self.knocked.swap(false, Ordering::Relaxed) {
-            self.accept_some();
+        if more {
+            self.signal.raise();
         }
     }
 }

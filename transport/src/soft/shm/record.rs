@@ -131,7 +131,9 @@ pub(super) fn encode_refusal(verdict: Verdict) -> u8 {
         Verdict::Invalid => INVALID,
         Verdict::Denied => DENIED,
         Verdict::Unmapped => UNMAPPED,
-        Verdict::Unreachable | Verdict::Delivered | Verdict::Skipped => UNREACHABLE,
+        Verdict::Unreachable | Verdict::Delivered | Verdict::Skipped | Verdict::Exhausted => {
+            UNREACHABLE
+        }
     }
 }
 

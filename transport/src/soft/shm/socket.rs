@@ -6,33 +6,23 @@
 use std::fmt::Display;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{ReturnFlags, SocketFlags, SocketType};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
-use rustix::net::{SocketFlags, SocketType};
 use rustix::process::geteuid;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 const MAX_FILES: usize = 3;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A link's first message. With it come the ring, the dialler's bell and its send memory. The
-/// answer is one byte with the acceptor's bell, and every later message is a wake-up or a block's file.
-#[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub(super) struct Hello {
-    pub layout: u32,
-    pub endpoint: u32,
-    pub source: [u8; 16],
-    pub send_memory: u64,
-}
+/// The process at a socket's other end. All that are outside our PID namespace count as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Process(pub libc::pid_t);
 
-impl Hello {
-    /// Names the layout of the shared memory and of this message.
-    pub const LAYOUT: u32 = u32::from_le_bytes(*b"vbl2");
-}
+/// What came with a message, unless there were no descriptors to hold it.
+pub(super) type Files = io::Result<Vec<OwnedFd>>;
 
 pub(super) fn full_name(name: impl Display) -> String {
     format!("verbline/{}/{name}", geteuid().as_raw())
@@ -70,13 +60,16 @@ impl AsFd for Listener {
 
 pub(super) enum Message {
     /// How many bytes came, and the files that came with them.
-    Data(usize, Vec<OwnedFd>),
+    Data(usize, Files),
     NotYet,
     Closed,
 }
 
 #[derive(Debug)]
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket {
+    descriptor: OwnedFd,
+    pub process: Process,
+}
 
 impl Socket {
     /// Never waits: the kernel queues the connection for the peer to accept.
@@ -86,32 +79,42 @@ impl Socket {
         Self::of_same_user(socket)
     }
 
-    fn of_same_user(socket: OwnedFd) -> io::Result<Self> {
-        if net::sockopt::socket_peercred(&socket)?.uid != geteuid() {
+    fn of_same_user(descriptor: OwnedFd) -> io::Result<Self> {
+        // Not through rustix, whose type cannot hold the zero of another PID namespace.
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (socket, mut len) = (descriptor.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        let place = (&raw mut peer).cast();
+        // SAFETY: the kernel writes at most `len` bytes, and any are a valid `ucred`.
+        if unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len) }
+            != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        if peer.uid != geteuid().as_raw() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        Ok(Self(socket))
+        Ok(Self { descriptor, process: Process(peer.pid) })
     }
 
     pub fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(files));
-        net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
+        net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
     /// Returns whether the peer's end is readable now, as a full one is too.
     #[cold]
     pub fn wake_peer(&self) -> bool {
-        matches!(net::send(&self.0, &[0], SendFlags::NOSIGNAL), Ok(_) | Err(Errno::AGAIN))
+        matches!(net::send(self, &[0], SendFlags::NOSIGNAL), Ok(_) | Err(Errno::AGAIN))
     }
 
     pub fn receive(&self, bytes: &mut [u8]) -> Message {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(bytes)];
-        match net::recvmsg(&self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        match net::recvmsg(self, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
             Err(Errno::AGAIN | Errno::INTR) => Message::NotYet,
             Ok(message) if message.bytes > 0 => {
                 let mut files = Vec::new();
@@ -120,7 +123,8 @@ impl Socket {
                         files.extend(rights);
                     }
                 }
-                Message::Data(message.bytes, files)
+                let cut = message.flags.contains(ReturnFlags::CTRUNC) && files.len() < MAX_FILES;
+                Message::Data(message.bytes, if cut { Err(Errno::MFILE.into()) } else { Ok(files) })
             }
             Ok(_) | Err(_) => Message::Closed,
         }
@@ -129,6 +133,30 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::Uid;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn another_user_is_turned_away_at_both_ends() {
+        let name = format!("test-of-users/{}", std::process::id());
+        let (listener, address) = (Listener::bind(&name).unwrap(), address(&name).unwrap());
+        // Credentials belong to a thread.
+        let dialled = std::thread::spawn(move || {
+            rustix::thread::set_thread_uid(Uid::from_raw(65_534)).unwrap();
+            let socket = open().unwrap();
+            net::connect(&socket, &address).unwrap();
+            Socket::of_same_user(socket)
+        });
+        for outcome in [dialled.join().unwrap(), listener.accept()] {
+            assert_eq!(outcome.unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+        }
     }
 }

@@ -13,8 +13,9 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::socket;
-use super::timer::Timer;
 use super::wire::Hello;
+use crate::device::DeviceError;
+use crate::soft::timer::Timer;
 
 /// Beyond this the oldest makes way, so that idle strangers cannot keep a real peer out.
 pub(super) const MAX_UNINTRODUCED: usize = 128;
@@ -46,13 +47,15 @@ pub(super) struct Door {
     last_key: u64,
     /// When to accept again, if sockets may be waiting that no new edge will announce.
     retry_at: Option<Instant>,
+    /// The last accept failed, and that has been reported.
+    failing: bool,
 }
 
 impl Door {
     pub fn new(epoll: Arc<OwnedFd>) -> io::Result<Self> {
         let timer = Timer::new(&epoll, TIMER)?;
-        let (listeners, unintroduced) = Default::default();
-        Ok(Self { epoll, timer, listeners, unintroduced, last_key: TIMER, retry_at: None })
+        let (listeners, unintroduced, retry_at, failing) = Default::default();
+        Ok(Self { epoll, timer, listeners, unintroduced, last_key: TIMER, retry_at, failing })
     }
 
     /// Listens at `address` for as long as anyone holds what this returns.
@@ -103,7 +106,7 @@ impl Door {
         for _ in 0..ACCEPTS_PER_CALL {
             match socket::accept(listener) {
                 Ok(socket) => {
-                    self.last_key += 1;
+                    (self.last_key, self.failing) = (self.last_key + 1, false);
                     let deadline = now + HELLO_TIMEOUT;
                     let waiting = Unintroduced { socket, hello: [0; _], heard: 0, deadline };
                     self.hear(self.last_key, waiting, admit);
@@ -111,7 +114,9 @@ impl Door {
                 Err(Errno::AGAIN) => return None,
                 Err(Errno::CONNABORTED) => {}
                 Err(error) => {
-                    tracing::warn!(%error, "cannot accept a data stream");
+                    if !std::mem::replace(&mut self.failing, true) {
+                        tracing::warn!("{}", DeviceError::os("accept a data stream", error));
+                    }
                     return Some(now + RETRY_ACCEPT_AFTER);
                 }
             }

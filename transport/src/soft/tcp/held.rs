@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
 use super::output::Output;
-use super::timer::Timer;
+use crate::soft::timer::Timer;
 
 const SWEEP_AFTER: Duration = Duration::from_millis(200);
 

@@ -43,7 +43,13 @@ impl Intake {
             }
         };
         // A long frame that trickles in must not be copied to and fro for each byte.
-        if matches!(Frame::decode(partial), Ok(Some(frame)) if frame.len() > partial.len() + len) {
+        if let Ok(Some(frame)) = Frame::decode(partial)
+            && frame.len() > partial.len() + len
+        {
+            if partial.capacity() < partial.len() + len {
+                // It doubles as bytes come, but never beyond the frame.
+                partial.reserve_exact(len.max(partial.len()).min(frame.len() - partial.len()));
+            }
             partial.extend_from_slice(&back[..len]);
             return Ok(false);
         }
@@ -64,9 +70,10 @@ impl Intake {
         }))
     }
 
-    /// What is left once there is no whole frame.
+    /// Saves what is left once there is no whole frame.
     #[inline]
-    pub fn rest(&self) -> &[u8] {
-        &self.buffer[self.start..self.end]
+    pub fn keep_rest(&self, partial: &mut Vec<u8>) {
+        partial.reserve_exact(self.end - self.start);
+        partial.extend_from_slice(&self.buffer[self.start..self.end]);
     }
 }

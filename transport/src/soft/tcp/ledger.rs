@@ -10,7 +10,7 @@ use crate::soft::link::{Slot, Tag, Verdict};
 
 /// These also bound the copies that an engine keeps for an XRC receiver that does not answer.
 pub(super) const MAX_UNANSWERED_BYTES: usize = 4 << 20;
-const MAX_UNANSWERED: usize = 4096;
+pub(super) const MAX_UNANSWERED: usize = 4096;
 
 struct Entry {
     /// `None` once withdrawn. The entry stays because its verdict may still rewind the stream.

@@ -45,7 +45,9 @@ impl TcpLinks {
         let accepted = self.station.accepted.take();
         // Their peers may have left while they waited.
         let any_accepted = !accepted.is_empty();
-        accepted.into_iter().for_each(|(peer, socket)| self.streams.adopt(peer, socket));
+        accepted
+            .into_iter()
+            .for_each(|(peer, socket, share)| self.streams.adopt(peer, socket, share));
         let changed = self.station.directory_changed.take();
         if changed {
             self.datagrams.copy_directory();
@@ -177,7 +179,7 @@ impl Links for TcpLinks {
         if self.ready.is_empty() {
             self.station.for_each_ready(|watched| self.ready.push_back(watched));
         }
-        !self.ready.is_empty() || self.streams.has_work() || self.datagrams.has_work()
+        !self.ready.is_empty() || self.streams.holds_frames() || self.datagrams.has_work()
     }
 
     fn prepare_sleep(&mut self) -> Option<Duration> {

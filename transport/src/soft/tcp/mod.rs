@@ -20,9 +20,8 @@ mod socket;
 mod station;
 mod stream;
 mod streams;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
-mod timer;
 mod wire;
 
 use std::num::NonZeroU16;

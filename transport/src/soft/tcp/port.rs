@@ -23,11 +23,14 @@ use crate::Signal;
 use crate::device::{Address, Contact, DeviceError, DeviceInfo, Gid, Lid, LinkLayer, Result};
 use crate::mapping::Mapping;
 use crate::soft::adapter::Claim;
-use crate::soft::link::{Endpoint, Fabric, Peer};
+use crate::soft::link::{Endpoint, Fabric, Peer, report_failure};
 use crate::soft::multicast::{Member, Subscriber};
+use crate::soft::shares::Shares;
 
 /// Streams that an engine has yet to take. Beyond this new ones are refused.
 const MAX_ACCEPTED: usize = 4096;
+/// To all of a device's engines: enough for two nodes of 128 workers each.
+const MAX_STREAMS_PER_PEER: usize = 1 << 14;
 /// The epoll keys below this are endpoints whose sockets the port watches.
 const SIGNAL: u64 = 256;
 const SWEEPER: u64 = 257;
@@ -38,6 +41,7 @@ pub(super) struct Port {
     pub directory: Arc<Mutex<Directory>>,
     pub door: Mutex<Door>,
     pub datagram_sockets: Mutex<DatagramSockets>,
+    pub shares: Mutex<Shares<Gid>>,
     pub sweeper: Arc<Sweeper>,
     pub epoll: Arc<OwnedFd>,
     gid: Gid,
@@ -67,6 +71,7 @@ impl Port {
             directory,
             door,
             datagram_sockets,
+            shares: Mutex::new(Shares::new(MAX_STREAMS_PER_PEER)),
             sweeper,
             epoll,
             gid,
@@ -89,16 +94,27 @@ impl Port {
 
     fn admit(&self, socket: TcpStream, hello: Hello) {
         let guest = self.directory.lock().guest(&hello.secret);
-        let Some(gid) = guest.filter(|_| hello.magic == Hello::MAGIC) else {
+        let Some(gid) = guest else {
             return tracing::debug!(from = ?socket.peer_addr(), "refused an uninvited stream");
         };
-        if let Some(station) = self.station(Endpoint(hello.to_endpoint))
-            && station.accepted.waiting() < MAX_ACCEPTED
-            && socket.set_nodelay(true).is_ok()
-        {
-            station.accepted.push((Peer { gid, endpoint: Endpoint(hello.from_endpoint) }, socket));
-            station.signal.raise();
+        if let Err(error) = self.pass_on(gid, socket, hello) {
+            report_failure("accept a data stream", error);
         }
+    }
+
+    fn pass_on(&self, gid: Gid, socket: TcpStream, hello: Hello) -> io::Result<()> {
+        Hello::MAGIC.check(&hello.magic.0)?;
+        let station = self.station(Endpoint(hello.to_endpoint));
+        let station = station.filter(|station| station.accepted.waiting() < MAX_ACCEPTED);
+        let station = station.ok_or(io::ErrorKind::ConnectionRefused)?;
+        let share = self.shares.lock().take(gid).ok_or_else(|| {
+            io::Error::new(io::ErrorKind::QuotaExceeded, "its peer has all that one may have")
+        })?;
+        socket.set_nodelay(true)?;
+        let peer = Peer { gid, endpoint: Endpoint(hello.from_endpoint) };
+        station.accepted.push((peer, socket, share));
+        station.signal.raise();
+        Ok(())
     }
 }
 

@@ -15,6 +15,7 @@ use super::directory::Directory;
 use super::held::Sweeper;
 use super::port::Port;
 use crate::soft::link::{Endpoint, Peer};
+use crate::soft::shares::Share;
 use crate::{Mailbox, Signal};
 
 pub(super) const READY_BATCH: usize = 64;
@@ -64,7 +65,7 @@ pub(super) struct Station {
     pub endpoint: Endpoint,
     pub directory: Arc<Mutex<Directory>>,
     pub sweeper: Arc<Sweeper>,
-    pub accepted: Mailbox<(Peer, TcpStream)>,
+    pub accepted: Mailbox<(Peer, TcpStream, Share)>,
     /// A peer has left the directory, or may now send datagrams here.
     pub directory_changed: Flag,
     /// A socket became ready while the port was watching.

@@ -10,17 +10,19 @@ use zerocopy::IntoBytes;
 use super::directory::Way;
 use super::held::{SharedSocket, Sweeper};
 use super::intake::Intake;
-use super::ledger::{Ledger, MAX_UNANSWERED_BYTES};
+use super::ledger::{Ledger, MAX_UNANSWERED, MAX_UNANSWERED_BYTES};
 use super::output::Output;
 use super::socket;
-use super::wire::{Arrival, Corrupt, Frame, Hello, OperationHeader};
+use super::wire::{Arrival, Corrupt, Frame, HEADER_LEN, Hello, OperationHeader};
 use crate::soft::link::{Endpoint, Outgoing, Peer, Refusal, Responder, Verdict};
 use crate::soft::operation::Operation;
+use crate::soft::shares::Share;
 
 /// A receipt for this many packets is not held back: their sender may be short of slots.
 const PACKETS_PER_RECEIPT: u32 = 8;
-/// Packets stop well short of this, so only a peer that sends and never reads gets here.
-const MAX_UNWRITTEN: usize = 2 * MAX_UNANSWERED_BYTES;
+/// A receipt for each packet that may be unanswered, and some to spare. Only a peer that sends and
+/// never reads gets here.
+pub(super) const MAX_UNWRITTEN_RECEIPTS_LEN: usize = (MAX_UNANSWERED + 64) * HEADER_LEN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -48,6 +50,8 @@ pub(super) struct Stream {
     pub carries_sends: bool,
     pub ledger: Ledger,
     output: Output,
+    /// At most this much of the output is our own packets, and the rest is receipts.
+    own_len: usize,
     /// Whether epoll has been asked to report room to write.
     pub awaits_room: bool,
     /// The start of a frame whose end has not come.
@@ -57,10 +61,11 @@ pub(super) struct Stream {
     pub holding_since: Option<Instant>,
     held_packets: u32,
     pub listed: Listed,
+    _share: Share,
 }
 
 impl Stream {
-    pub fn accepted(peer: Peer, socket: TcpStream) -> Self {
+    pub fn accepted(peer: Peer, socket: TcpStream, share: Share) -> Self {
         Self {
             peer,
             shared: SharedSocket::new(socket),
@@ -68,17 +73,19 @@ impl Stream {
             carries_sends: false,
             ledger: Ledger::default(),
             output: Output::default(),
+            own_len: 0,
             awaits_room: false,
             partial: Vec::new(),
             peer_round: false,
             holding_since: None,
             held_packets: 0,
             listed: Listed::default(),
+            _share: share,
         }
     }
 
     pub fn dial(from: Endpoint, peer: Peer, Way { address, secret }: Way) -> io::Result<Self> {
-        let mut stream = Self::accepted(peer, socket::dial(address)?);
+        let mut stream = Self::accepted(peer, socket::dial(address)?, Share::default());
         let (from_endpoint, to_endpoint) = (from.0, peer.endpoint.0);
         let hello = Hello { magic: Hello::MAGIC, secret, from_endpoint, to_endpoint };
         stream.output.push(hello.as_bytes());
@@ -102,6 +109,7 @@ impl Stream {
         self.ledger.record(packet.tag, packet.payload.len);
         self.reclaim_receipts();
         let (route, round, len) = (*packet.route, self.ledger.round, packet.payload.len as usize);
+        self.own_len += HEADER_LEN + OperationHeader::LEN + len;
         if let Some(operation) = operation {
             let len = OperationHeader::LEN + len;
             self.output.push(Frame::Transfer { route, round, len }.encode().as_bytes());
@@ -196,7 +204,7 @@ impl Stream {
                     }
                 }
                 None => {
-                    self.partial.extend_from_slice(intake.rest());
+                    intake.keep_rest(&mut self.partial);
                     finished = true;
                 }
             }
@@ -207,7 +215,12 @@ impl Stream {
         if self.has_unwritten() {
             self.write();
         }
-        if self.output.len() > MAX_UNWRITTEN { Err(Corrupt) } else { Ok(finished) }
+        self.own_len = self.own_len.min(self.output.len());
+        if self.output.len() - self.own_len > MAX_UNWRITTEN_RECEIPTS_LEN {
+            Err(Corrupt)
+        } else {
+            Ok(finished)
+        }
     }
 
     #[inline]

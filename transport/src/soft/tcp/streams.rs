@@ -1,6 +1,7 @@
 //! All the streams of one engine, tended at a cost of the busy ones only.
 
 use std::collections::HashMap;
+use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,8 +12,10 @@ use super::intake::{Ended, Intake};
 use super::station::{Station, Watched};
 use super::stream::Stream;
 use super::wire::Corrupt;
+use crate::soft::link::report_failure;
 use crate::soft::link::{LinkHint, Outgoing, Peer, Refusal, Responder, Slot, Tag, Verdict};
 use crate::soft::operation::Operation;
+use crate::soft::shares::Share;
 
 const MAX_STREAMS: usize = 1 << 16;
 /// How long a receipt waits for a reply to travel with.
@@ -66,12 +69,18 @@ impl Streams {
 
     /// Whether a poll has work that no socket will announce.
     pub fn has_work(&self) -> bool {
-        self.reading.is_some() || !self.unsettled.is_empty()
+        self.holds_frames() || !self.unsettled.is_empty()
+    }
+
+    /// Whether some have been read and not yet acted on.
+    pub fn holds_frames(&self) -> bool {
+        self.reading.is_some()
     }
 
     /// A peer dials again only when it has lost its stream, so it never has two.
-    pub fn adopt(&mut self, peer: Peer, socket: TcpStream) {
-        if let Some(index) = self.add(Stream::accepted(peer, socket))
+    pub fn adopt(&mut self, peer: Peer, socket: TcpStream, share: Share) {
+        let added = self.add(Stream::accepted(peer, socket, share));
+        if let Ok(index) = added.map_err(|error| report_failure("take a data stream", error))
             && let Some(old) = self.accepted.insert(peer, index)
         {
             self.end(old);
@@ -87,15 +96,18 @@ impl Streams {
         strangers.into_iter().for_each(|index| self.end(index));
     }
 
-    fn add(&mut self, stream: Stream) -> Option<usize> {
-        let index = Some(self.all.vacant_key()).filter(|_| self.all.len() < MAX_STREAMS)?;
-        self.station.watch(&stream.shared.socket, Watched::Stream(index)).ok()?;
+    fn add(&mut self, stream: Stream) -> io::Result<usize> {
+        if self.all.len() >= MAX_STREAMS {
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "a worker has the most"));
+        }
+        let index = self.all.vacant_key();
+        self.station.watch(&stream.shared.socket, Watched::Stream(index))?;
         self.all.insert(stream);
         self.only = (self.all.len() == 1).then_some(index);
         for list in [&mut self.unannounced, &mut self.unsettled, &mut self.holding] {
             list.reserve(self.all.len());
         }
-        Some(index)
+        Ok(index)
     }
 
     #[cold]
@@ -122,23 +134,24 @@ impl Streams {
     }
 
     #[inline(never)]
-    fn find_or_dial(&mut self, peer: Peer) -> Option<usize> {
+    fn find_or_dial(&mut self, peer: Peer) -> Result<usize, Refusal> {
         if let Some(&index) = self.sending.get(&peer) {
-            return Some(index);
+            return Ok(index);
         }
         let accepted = self.accepted.get(&peer).copied();
-        let index = accepted.or_else(|| self.dial(peer))?;
+        let index = accepted.map_or_else(|| self.dial(peer), Ok)?;
         self.all[index].carries_sends = true;
         self.sending.insert(peer, index);
-        Some(index)
+        Ok(index)
     }
 
-    fn dial(&mut self, peer: Peer) -> Option<usize> {
-        let way = self.station.directory.lock().stream_way(&peer.gid)?;
-        let stream = Stream::dial(self.station.endpoint, peer, way).inspect_err(|error| {
-            tracing::warn!(address = %way.address, %error, "cannot open a data stream");
-        });
-        self.add(stream.ok()?)
+    fn dial(&mut self, peer: Peer) -> Result<usize, Refusal> {
+        let way = self.station.directory.lock().stream_way(&peer.gid);
+        let way = way.ok_or(Refusal::Unreachable)?;
+        let added = Stream::dial(self.station.endpoint, peer, way).and_then(|it| self.add(it));
+        added.map_err(|error| {
+            report_failure(&format!("open a data stream to {}", way.address), error)
+        })
     }
 
     /// # Safety
@@ -153,7 +166,7 @@ impl Streams {
     ) -> Result<(), Refusal> {
         let leads_there = |stream: &Stream| stream.carries_sends && stream.peer == *packet.peer;
         if !self.all.get(hint.0).is_some_and(leads_there) {
-            hint.0 = self.find_or_dial(*packet.peer).ok_or(Refusal::Unreachable)?;
+            hint.0 = self.find_or_dial(*packet.peer)?;
         }
         let stream = &mut self.all[hint.0];
         // SAFETY: the stream is listed just below, so the next announcement writes it.

@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::device::{Gid, QpNumber, RnrTimer, Secret, SrqNumber};
-use crate::soft::link::{Incoming, MAX_MESSAGE, Route, Service, Verdict};
+use crate::soft::link::{Incoming, MAX_MESSAGE, Magic, Route, Service, Verdict};
 use crate::soft::operation::{MAX_TRANSFER, Operation};
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
@@ -18,14 +18,14 @@ pub(super) struct Corrupt;
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct Hello {
-    pub magic: [u8; 8],
+    pub magic: Magic,
     pub secret: Secret,
     pub from_endpoint: u8,
     pub to_endpoint: u8,
 }
 
 impl Hello {
-    pub const MAGIC: [u8; 8] = *b"VERBTCP1";
+    pub const MAGIC: Magic = Magic(*b"VERBTCP1");
 }
 
 /// What precedes the payload of a UDP datagram.

@@ -11,25 +11,53 @@ use std::os::fd::{AsFd, OwnedFd};
 use zerocopy::FromBytes;
 
 use super::atomic::{Ordering, fence};
-use super::bell::{Bell, Class};
+use super::bell::{Class, Sleep, SleepNumber};
+use super::handshake::Hello;
 use super::memory::{SPILL_LEN, Shared};
 use super::record::{self, Kind, Label, ROUTES};
 use super::ring::{Body, Corrupt, Reader, Ring};
-use super::socket::{Hello, Message, Socket};
+use super::socket::{Message, Socket};
 use super::windows::{MappedUnits, Offer, Windows};
 use crate::device::Gid;
 use crate::mapping::{Access, Mapping};
 use crate::memfd;
 use crate::soft::link::{Incoming, MAX_INLINE, MAX_MESSAGE, Responder, Route, Service, Verdict};
+use crate::soft::shares::Share;
 
 /// The most address space that one peer's send memory may take.
 const MAX_SEND_MEMORY: u64 = 1 << 28;
 
-pub(super) struct Inbound {
+/// What a hello brings.
+pub(super) struct Dialler {
     source: Gid,
+    ring: Shared<Ring>,
+    sleep: Shared<Sleep>,
+    memory: Mapping,
+    share: Share,
+}
+
+impl Dialler {
+    pub fn map(hello: &Hello, files: &[OwnedFd], share: Share) -> io::Result<Self> {
+        let ([ring, sleep, memory], len @ 1..=MAX_SEND_MEMORY) = (files, hello.send_memory.get())
+        else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        Ok(Self {
+            source: Gid(hello.source),
+            ring: Shared::adopt(ring.as_fd())?,
+            sleep: Shared::adopt(sleep.as_fd())?,
+            memory: memfd::adopt(memory.as_fd(), len as usize, Access::ReadOnly)?,
+            share,
+        })
+    }
+}
+
+pub(super) struct Inbound {
+    pub source: Gid,
     pub socket: Socket,
     ring: Shared<Ring>,
-    peer_bell: Shared<Bell>,
+    peer_sleep: Shared<Sleep>,
+    pub ended_sleep: SleepNumber,
     peer_memory: Mapping,
     pub windows: Windows,
     /// The last record took a long copy, after which its poller and other links get their turn.
@@ -43,25 +71,18 @@ pub(super) struct Inbound {
     pub dormant: bool,
     /// The peer has gone. What it wrote first is still delivered.
     pub closed: bool,
+    _share: Share,
 }
 
 impl Inbound {
-    pub fn accept(
-        socket: Socket,
-        hello: &Hello,
-        files: &[OwnedFd],
-        mapped: MappedUnits,
-    ) -> io::Result<Self> {
-        let ([ring, bell, send_memory], ..=MAX_SEND_MEMORY) = (files, hello.send_memory) else {
-            return Err(io::ErrorKind::InvalidData.into());
-        };
-        let len = hello.send_memory as usize;
-        Ok(Self {
-            source: Gid(hello.source),
+    pub fn new(socket: Socket, dialler: Dialler, mapped: MappedUnits) -> Self {
+        Self {
+            source: dialler.source,
             socket,
-            ring: Shared::adopt(ring.as_fd())?,
-            peer_bell: Shared::adopt(bell.as_fd())?,
-            peer_memory: memfd::adopt(send_memory.as_fd(), len, Access::ReadOnly)?,
+            ring: dialler.ring,
+            peer_sleep: dialler.sleep,
+            ended_sleep: SleepNumber::default(),
+            peer_memory: dialler.memory,
             windows: Windows::new(mapped),
             copied_bulk: false,
             reader: Reader::default(),
@@ -71,7 +92,8 @@ impl Inbound {
             idle_polls: 0,
             dormant: false,
             closed: false,
-        })
+            _share: dialler.share,
+        }
     }
 
     #[inline]
@@ -120,7 +142,7 @@ impl Inbound {
     #[inline(always)]
     pub fn pay_wake_up_after_fence(&mut self) {
         if std::mem::take(&mut self.owes_wake_up) {
-            self.peer_bell.ring(None, || self.socket.wake_peer());
+            self.peer_sleep.interrupt(&mut self.ended_sleep, || self.socket.wake_peer());
         }
     }
 
@@ -208,7 +230,7 @@ impl Inbound {
         let message = self.socket.receive(&mut bytes);
         self.closed |= matches!(message, Message::Closed);
         let Message::Data(len, files) = message else { return false };
-        if let (Ok(offer), [file]) = (Offer::read_from_bytes(&bytes[..len]), &files[..]) {
+        if let (Ok(offer), Ok([file])) = (Offer::read_from_bytes(&bytes[..len]), files.as_deref()) {
             self.windows.adopt(&offer, file.as_fd());
         }
         true

@@ -8,16 +8,17 @@ use std::os::fd::AsFd;
 
 use zerocopy::IntoBytes;
 
-use super::bell::Bell;
+use super::bell::{Bell, Sleep, SleepNumber};
+use super::handshake::{Answer, Hello, MAGIC};
 use super::memory::{SPILL_LEN, Shared};
 use super::port::Station;
 use super::record::{self, Kind, Label, ROUTES};
 use super::ring::{Body, FreeLine, LINES, Position, Ring, Writer};
-use super::socket::{Hello, Message, Socket};
+use super::socket::{Files, Message, Socket};
 use super::windows::Offered;
 use crate::device::Span;
 use crate::mapping::Mapping;
-use crate::soft::link::{BATCH_OF_SENDS, BATCH_PATIENCE};
+use crate::soft::link::{BATCH_OF_SENDS, BATCH_PATIENCE, report_failure};
 use crate::soft::link::{MAX_INLINE, Outgoing, Peer, Refusal, Route, Service, Slot, Tag, Verdict};
 
 /// Beyond this much the spill area is checked for being empty, so that its start is reused.
@@ -40,8 +41,9 @@ pub(super) struct Outbound {
     pub peer: Peer,
     pub socket: Socket,
     ring: Shared<Ring>,
-    /// Comes with the peer's answer to our hello.
-    peer_bell: Option<Shared<Bell>>,
+    /// They come with the peer's answer to our hello.
+    peer_words: Option<(Shared<Bell>, Shared<Sleep>)>,
+    pub ended_sleep: SleepNumber,
     writer: Writer,
     routes: [Option<Route>; ROUTES],
     pub round: bool,
@@ -56,6 +58,8 @@ pub(super) struct Outbound {
     /// A reliable packet found no room.
     starved: bool,
     pub broken: bool,
+    /// What a broken link says of the packets that it leaves unanswered.
+    last_verdict: Verdict,
     /// Whether it is in the list of links that await verdicts.
     pub listed: bool,
 }
@@ -65,18 +69,19 @@ impl Outbound {
         let socket = Socket::dial(peer.gid)?;
         let (ring_file, ring) = Shared::create()?;
         let hello = Hello {
-            layout: Hello::LAYOUT,
-            endpoint: peer.endpoint.0.into(),
+            magic: MAGIC,
+            endpoint: peer.endpoint.0,
             source: station.gid.0,
-            send_memory: station.send_memory.len() as u64,
+            send_memory: (station.send_memory.len() as u64).into(),
         };
-        let files = [ring_file.as_fd(), station.bell_file.as_fd(), station.send_file.as_fd()];
+        let files = [ring_file.as_fd(), station.sleep_file.as_fd(), station.send_file.as_fd()];
         socket.send(hello.as_bytes(), &files)?;
         Ok(Self {
             peer,
             socket,
             ring,
-            peer_bell: None,
+            peer_words: None,
+            ended_sleep: SleepNumber::default(),
             writer: Writer::default(),
             routes: [None; ROUTES],
             round: false,
@@ -88,6 +93,7 @@ impl Outbound {
             settles_since_send: 0,
             starved: false,
             broken: false,
+            last_verdict: Verdict::Unreachable,
             listed: false,
         })
     }
@@ -228,29 +234,43 @@ impl Outbound {
         }
     }
 
-    /// Makes sure that the peer will notice what was written.
+    /// Makes sure that the peer will notice what was written, and returns whether it was woken.
     #[inline(always)]
-    pub fn announce(&mut self) {
+    pub fn announce(&mut self) -> bool {
         let dormant = Writer::dormant_reader(&self.ring);
-        if self.peer_bell.is_none() {
+        if self.peer_words.is_none() {
             // If the answer has not come, the peer has yet to take its first look at the ring.
             self.read_socket();
         }
-        if let Some(bell) = &self.peer_bell {
-            bell.ring(dormant, || self.socket.wake_peer());
+        let Some((bell, sleep)) = &self.peer_words else { return false };
+        if let Some(class) = dormant {
+            bell.ring(class);
         }
+        sleep.interrupt(&mut self.ended_sleep, || self.socket.wake_peer())
     }
 
     #[cold]
     pub fn read_socket(&mut self) {
-        match self.socket.receive(&mut [0]) {
-            Message::Data(_, files) if self.peer_bell.is_none() => {
-                self.peer_bell = files.first().and_then(|file| Shared::adopt(file.as_fd()).ok());
-                self.broken |= self.peer_bell.is_none();
+        let mut bytes = [0; size_of::<Answer>()];
+        match self.socket.receive(&mut bytes) {
+            Message::Data(len, files) if self.peer_words.is_none() && !self.broken => {
+                if let Err(error) = self.take_answer(&bytes[..len], files) {
+                    self.broken = true;
+                    if report_failure("open a shared-memory link", error) == Refusal::Exhausted {
+                        self.last_verdict = Verdict::Exhausted;
+                    }
+                }
             }
             Message::Data(..) | Message::NotYet => {}
             Message::Closed => self.broken = true,
         }
+    }
+
+    fn take_answer(&mut self, answer: &[u8], files: Files) -> io::Result<()> {
+        Answer::check(answer)?;
+        let [bell, sleep] = &files?[..] else { return Err(io::ErrorKind::InvalidData.into()) };
+        self.peer_words = Some((Shared::adopt(bell.as_fd())?, Shared::adopt(sleep.as_fd())?));
+        Ok(())
     }
 
     /// From the newest back, so that the reader cannot find one standing after a withdrawn one.
@@ -306,7 +326,7 @@ impl Outbound {
             }
         }
         if self.broken {
-            self.abandon(Verdict::Unreachable, verdicts);
+            self.abandon(self.last_verdict, verdicts);
         }
     }
 

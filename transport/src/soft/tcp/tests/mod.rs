@@ -1,5 +1,7 @@
 //! The link against plain sockets on loopback, which play peers that misbehave and strangers.
 
+mod fuzz;
+mod layout;
 mod peers;
 mod strangers;
 
@@ -15,8 +17,9 @@ use super::wire::{Frame, Hello};
 use super::{Options, TcpLinks};
 use crate::device::{Contact, Entrance, Gid, Invitation, Opening, QpNumber, Secret, SrqNumber};
 use crate::soft::link::{Endpoint, Fabric, Incoming, Links, Peer, Responder, Route, Service};
-use crate::soft::link::{Tag, Verdict};
+use crate::soft::link::{Magic, Tag, Verdict};
 use crate::soft::operation::Operation;
+use crate::soft::scarcity;
 
 const HOST: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1));
 const PEER: Peer = Peer { gid: Gid([7; 16]), endpoint: Endpoint(1) };

@@ -12,6 +12,7 @@ use crate::soft::operation::Ticket;
 use crate::soft::tcp::batch::{Arrivals, Departures};
 use crate::soft::tcp::ledger::MAX_UNANSWERED_BYTES;
 use crate::soft::tcp::socket::{at_port, bind_datagrams, mtu_within};
+use crate::soft::tcp::stream::MAX_UNWRITTEN_RECEIPTS_LEN;
 use crate::soft::tcp::wire::{HEADER_LEN, OperationHeader};
 
 impl Host {
@@ -122,13 +123,38 @@ fn a_peer_that_sends_for_ever_and_reads_no_receipt_is_cut_off() {
     let mut socket = host.adopted_stream();
     host.sink.refusal = Some(Verdict::Unreachable);
     let (flood, mut at) = (packet(b"").repeat(1024), 0);
-    host.until(|_| match socket.write(&flood[at..]) {
-        Ok(len) => {
-            at = (at + len) % flood.len();
-            false
-        }
-        Err(error) => error.kind() != ErrorKind::WouldBlock,
-    });
+    let mut flood_until_cut_off = || {
+        host.until(|_| match socket.write(&flood[at..]) {
+            Ok(len) => {
+                at = (at + len) % flood.len();
+                false
+            }
+            Err(error) => error.kind() != ErrorKind::WouldBlock,
+        });
+    };
+    let held = verbline_fuzz::heap_held_by(&mut flood_until_cut_off);
+    assert!(held < 4 * MAX_UNWRITTEN_RECEIPTS_LEN as u64, "it held {held} bytes");
+}
+
+#[test]
+fn a_peer_gets_only_its_share_of_streams_and_another_when_one_ends() {
+    let mut host = Host::new();
+    host.port.shares.lock().most = 3;
+    let (address, secret) = host.open(Opening::Connected);
+    let dial = |from_endpoint| {
+        let hello = Hello { from_endpoint, ..hello(secret) };
+        connect(address, &[hello.as_bytes(), &packet(&[from_endpoint])].concat())
+    };
+    let within = [1, 2, 3].map(dial);
+    host.until(|host| host.sink.payloads.len() == 3);
+    let beyond = dial(4);
+    host.until(|_| is_closed(&beyond));
+    assert!(host.sink.payloads.len() == 3 && !within.iter().any(is_closed));
+
+    within[0].shutdown(std::net::Shutdown::Write).unwrap();
+    host.until(|_| is_closed(&within[0]));
+    let _another = dial(5);
+    host.until(|host| host.sink.payloads.last() == Some(&vec![5]));
 }
 
 #[test]
@@ -150,6 +176,17 @@ fn a_receipt_leaves_even_if_the_engine_is_never_polled_again() {
     let mut rest = Vec::new();
     host.until(|_| socket.read_to_end(&mut rest).is_ok() || !rest.is_empty());
     assert_eq!(rest, packet(b"reply"), "the receipt must not come twice");
+}
+
+/// Under steady traffic every read has one, and a teardown waits until nothing is held.
+#[test]
+fn a_receipt_that_has_been_read_is_no_held_arrival() {
+    let mut host = Host::new();
+    let mut socket = host.adopted_stream();
+    assert_eq!(host.send(&[vec![1]]), 1);
+    socket.write_all(&[receipt(1, None), packet(b"reply")].concat()).unwrap();
+    host.until(|host| !host.sink.payloads.is_empty());
+    assert!(host.verdicts.is_empty() && !host.links.holds_arrivals());
 }
 
 #[test]
@@ -211,4 +248,23 @@ fn datagrams_keep_their_bounds_and_their_order_in_runs() {
 fn datagrams_fit_the_packets_of_common_networks() {
     let fitted = [1280, 1500, 9000, 65_535].map(mtu_within);
     assert_eq!(fitted, [Mtu::B1024, Mtu::B1024, Mtu::B4096, Mtu::B4096]);
+}
+
+#[test]
+fn a_process_without_descriptors_says_so_and_recovers() {
+    scarcity::alone(|| {
+        let mut host = Host::new();
+        let listener = TcpListener::bind((HOST.ip(), 0)).unwrap();
+        let port = listener.local_addr().unwrap().port();
+        host.contact().accept(&invitation(Entrance::Streams { port })).unwrap();
+        let hint = &mut LinkHint::default();
+        let packet = Outgoing { peer: &PEER, route: &ROUTE, payload: Span::EMPTY, tag: None };
+        // SAFETY: the payload is empty.
+        let sent = scarcity::with_free_descriptors(0, || unsafe { host.links.send(&packet, hint) });
+        assert_eq!(sent, Err(Refusal::Exhausted));
+
+        host.invited_stream().write_all(&super::packet(b"patient")).unwrap();
+        scarcity::starve_accepts(host.port.descriptor().unwrap(), || host.port.serve());
+        host.until(|host| host.sink.payloads == [b"patient"]);
+    });
 }

@@ -9,12 +9,13 @@ use crate::soft::tcp::door::{FIRST_KEY, HELLO_TIMEOUT, MAX_UNINTRODUCED};
 use crate::soft::tcp::wire::DatagramHeader;
 
 #[test]
-fn a_wrong_secret_or_magic_closes_the_stream_and_delivers_nothing() {
+fn a_wrong_secret_magic_or_version_closes_the_stream_and_delivers_nothing() {
     let mut host = Host::new();
     let (address, secret) = host.open(Opening::Connected);
     let mut near_miss = secret;
     near_miss.0[15] ^= 1;
-    for hello in [hello(near_miss), Hello { magic: *b"GET / HT", ..hello(secret) }] {
+    let with_magic = |magic: &[u8; 8]| Hello { magic: Magic(*magic), ..hello(secret) };
+    for hello in [hello(near_miss), with_magic(b"GET / HT"), with_magic(b"VERBTCP2")] {
         let stranger = connect(address, &[hello.as_bytes(), &packet(b"forged")].concat());
         host.until(|_| is_closed(&stranger));
     }

@@ -1,4 +1,4 @@
-//! A timer in the port's epoll set.
+//! A timer in a port's epoll set.
 
 use std::io;
 use std::os::fd::OwnedFd;
