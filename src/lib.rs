@@ -28,6 +28,8 @@ mod compat;
 mod control;
 mod environment;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod key;
 mod metadata;
 mod node;

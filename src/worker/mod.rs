@@ -17,6 +17,8 @@ mod device_event;
 mod event;
 mod fallback;
 mod frames;
+#[cfg(test)]
+mod hostile;
 mod ids;
 #[cfg(test)]
 mod intruder_tests;
@@ -39,6 +41,7 @@ mod sleeper;
 mod spares;
 mod spin;
 mod stats;
+mod strays;
 mod streams;
 mod subscribe;
 mod timers;

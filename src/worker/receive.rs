@@ -30,6 +30,7 @@ impl Worker {
         let Some((connection, head, rest)) = authenticate(&mut self.connections, port, &received)
         else {
             std::hint::cold_path();
+            self.blame_stray(port, &received);
             return self.on_unconnected(port, received, handler);
         };
         let (token, flow) = (connection.token, || PacketHeader::of(*head).flow);
