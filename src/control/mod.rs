@@ -176,7 +176,9 @@ impl Control {
         suppliers: impl Iterator<Item = Arc<Supplier>>,
     ) {
         let stocks = suppliers.map(Stock::new).collect();
+        let worker = WorkerIndex(self.workers.len() as u16);
         self.workers.push(WorkerLink { inbox, stocks, connections: 0, stopped: false });
+        self.report_lost_devices(worker);
     }
 
     /// Ends a dropped worker's connections and takes over its queues, one for each port.

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use verbline_transport::device::{Address, LocalPort, Path, Psn, QpNumber};
 use verbline_transport::queue::{Ah, Qp, QpEnd, Srq, Supplier};
@@ -29,6 +30,8 @@ pub(super) struct Stock {
     /// These last as long as the queue: a send to a vanished XRC SRQ would fail a whole shared QP.
     srqs: [Option<Arc<Srq>>; QpKind::COUNT],
     address_handles: BTreeMap<Path, Weak<Ah>>,
+    /// When the queue was rebuilt, and how long to wait if it fails again at once.
+    pub rebuilt: Option<(Instant, Duration)>,
 }
 
 impl Stock {

@@ -12,6 +12,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use verbline_transport::device::{AsyncEvent, EventKind};
 use verbline_transport::queue::Queue;
 
 use super::Control;
@@ -31,7 +32,14 @@ pub(super) struct Outage {
     setback: Option<Error>,
     /// When to try. `None` until the worker has let go of the old queue.
     due: Option<Instant>,
+    /// What to wait before the next try.
     pause: Duration,
+}
+
+impl Outage {
+    fn next_pause(&self) -> Duration {
+        (2 * self.pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+    }
 }
 
 impl Control {
@@ -47,8 +55,10 @@ impl Control {
         if self.outages.contains_key(&place) {
             return;
         }
-        self.outages.insert(place, Outage { setback: None, due: None, pause: SHORTEST_PAUSE });
-        *self.stock(place) = Stock::default();
+        let rebuilt = std::mem::take(self.stock(place)).rebuilt;
+        let relapse = rebuilt.filter(|(since, _)| self.now - *since < SHORTEST_PAUSE);
+        let pause = relapse.map_or(Duration::ZERO, |(_, pause)| pause);
+        self.outages.insert(place, Outage { setback: None, due: None, pause });
         self.lookups.retain(|each| (each.worker, each.port) != (place.worker, place.port));
         // The worker ends the attached ones itself, and knows what they had delivered.
         let unattached = self.connections_at(place, |stage, has_lease| {
@@ -75,11 +85,23 @@ impl Control {
         self.sessions.values_mut().for_each(|session| drop(session.contacts.remove(&port)));
     }
 
+    /// A worker that has just been added has missed the loss of any device before that.
+    pub(super) fn report_lost_devices(&mut self, worker: WorkerIndex) {
+        for port in (0..self.ports.open.len()).map(PortIndex) {
+            if let Err(why) = self.ports.get(port).device().map(drop) {
+                let event = AsyncEvent { kind: EventKind::DeviceFatal, context: None };
+                self.mail(worker, Mail::Device { port, event });
+                self.on_queue_failed(Place { worker, port }, &why);
+            }
+        }
+    }
+
     pub(super) fn on_dismantled(&mut self, place: Place, remains: Box<Queue>) {
         drop(remains);
+        let Some(outage) = self.outages.get_mut(&place) else { return };
         let lost = self.ports.get(place.port).device().is_err();
-        let pause = if lost { SHORTEST_PAUSE } else { Duration::ZERO };
-        self.outages.entry(place).and_modify(|outage| outage.due = Some(self.now + pause));
+        let pause = if lost { outage.pause.max(SHORTEST_PAUSE) } else { outage.pause };
+        outage.due = Some(self.now + pause);
         self.check_within(pause);
     }
 
@@ -107,8 +129,9 @@ impl Control {
         match opened {
             Ok((queue, name)) => {
                 tracing::info!(device = name, worker = worker.0, "the queue was rebuilt");
-                self.outages.remove(&place);
+                let rebuilt = self.outages.remove(&place).map(|it| (self.now, it.next_pause()));
                 *self.stock(place) = Stock::new(Arc::clone(queue.supplier()));
+                self.stock(place).rebuilt = rebuilt;
                 self.mail(worker, Mail::Rebuilt { port, name, queue });
                 self.announce_ports();
             }
@@ -119,8 +142,8 @@ impl Control {
 
     fn postpone(&mut self, place: Place, error: Error) {
         let Some(outage) = self.outages.get_mut(&place) else { return };
+        outage.pause = outage.next_pause();
         outage.due = Some(self.now + outage.pause);
-        outage.pause = LONGEST_PAUSE.min(2 * outage.pause);
         let before = outage.setback.replace(error.clone());
         if before.is_none_or(|before| before.kind() != error.kind()) {
             tracing::warn!(%error, worker = place.worker.0, "a queue is out of use");

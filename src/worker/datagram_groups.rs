@@ -99,18 +99,24 @@ impl Worker {
         }
     }
 
+    /// Tries every group, so that one which cannot be joined keeps no other out.
     fn try_rejoining(&mut self) -> Result<(), (PortIndex, Error)> {
+        let mut outcome = Ok(());
         for binding in self.datagrams.iter_mut() {
             let supplier = self.outlets.ports[binding.port.0].queue.supplier();
             for group in binding.groups.iter_mut().filter(|each| each.membership.is_none()) {
-                *group = Group::join(group.address, group.ip, &binding.lease, supplier)
-                    .map_err(|error| (binding.port, error))?;
+                match Group::join(group.address, group.ip, &binding.lease, supplier) {
+                    Ok(joined) => *group = joined,
+                    Err(error) => outcome = Err((binding.port, error)),
+                }
             }
         }
-        while let Some(&(port, address, ip)) = self.datagrams.rejoining.lost.last() {
-            self.join(address.transport(), ip).map_err(|error| (port, error))?;
-            self.datagrams.rejoining.lost.pop();
+        for (port, address, ip) in std::mem::take(&mut self.datagrams.rejoining.lost) {
+            if let Err(error) = self.join(address.transport(), ip) {
+                self.datagrams.rejoining.lost.push((port, address, ip));
+                outcome = Err((port, error));
+            }
         }
-        Ok(())
+        outcome
     }
 }

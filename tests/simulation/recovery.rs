@@ -106,6 +106,31 @@ fn a_failed_cq_srq_or_device_is_rebuilt_within_a_tight_limit_and_nothing_accumul
 }
 
 #[test]
+fn a_queue_that_fails_as_soon_as_it_is_rebuilt_is_rebuilt_ever_less_often() {
+    for fault in [Fault::Cq, Fault::Device] {
+        let mut world = World::new(fabric(QpKind::Rc, &[]));
+        let (near, far) = world.add_pair();
+        let (mut rebuilds, mut works, end) = (0, true, world.elapsed() + Duration::from_secs(3));
+        while world.elapsed() < end {
+            if std::mem::take(&mut works) {
+                world.break_at(far.0, fault);
+                world.repair(far.0);
+            }
+            let worker = world.members[far.0].worker.as_mut().unwrap();
+            world.simulation.as_mut().unwrap().advance([&mut *worker]);
+            worker.poll(|_, event| {
+                works |= matches!(event, Event::Device(event) if event.kind() == Rebuilt);
+            });
+            rebuilds += usize::from(works);
+        }
+        assert!((5..12).contains(&rebuilds), "{rebuilds} with {fault:?}");
+        world.until_failed(near);
+        world.pass(Duration::from_secs(2));
+        world.reconnect(near.0, far.0);
+    }
+}
+
+#[test]
 fn a_lost_device_is_closed_refuses_with_the_reason_and_is_reopened_when_it_returns() {
     for qp in KINDS {
         let mut world = World::new(fabric(qp, &[]));
