@@ -45,7 +45,8 @@ pub enum NodeEvent {
         /// What it asked to happen.
         lag: Lag,
     },
-    /// A subscriber was evicted, or its connection failed. It may lack messages that were published.
+    /// A subscriber was evicted, came to match too many topics, or lost its connection while it
+    /// matched any. It may lack messages that were published.
     #[non_exhaustive]
     SubscriberLost {
         /// The subscriber.

@@ -6,6 +6,7 @@ mod limits;
 mod liveness;
 mod log;
 mod names;
+mod publishers;
 mod raw;
 mod refusals;
 mod tcp;

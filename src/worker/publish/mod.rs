@@ -58,8 +58,8 @@ impl Worker {
     /// Whether a publisher should wait. If so, [`Event::TopicWritable`] will follow.
     pub(crate) fn is_held(&mut self, id: TopicId) -> bool {
         let held = self.lacks_room(id);
-        if held && !std::mem::replace(&mut self.topics.all[id.0].refused, true) {
-            self.topics.refused.push(id);
+        if held {
+            self.topics.await_room(id);
         }
         held
     }

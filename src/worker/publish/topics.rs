@@ -18,6 +18,9 @@ pub(crate) const MAX_TOPICS: usize = 1 << 16;
 /// a peer could otherwise have a quarter of a billion.
 const MAX_MATCHES: usize = 1 << 20;
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn(u64);
+
 pub(in crate::worker) struct Topic {
     pub name: Name,
     /// The last that was published.
@@ -25,8 +28,8 @@ pub(in crate::worker) struct Topic {
     /// Those that get it over their connections.
     pub(super) direct: Vec<(Key, Shortcut)>,
     pub group: Option<Box<Group>>,
-    /// The program was refused, and waits to hear of room.
-    pub(super) refused: bool,
+    /// Its turn to hear of room, if the program was refused.
+    refused: Option<Turn>,
     /// The number of subscribers that the program has been told.
     reported: usize,
     /// It is among the news.
@@ -67,7 +70,11 @@ pub(in crate::worker) struct Topics {
     matches: BTreeMap<Token, usize>,
     /// Subscribers that are waited for, and are full.
     pub(super) holders: BTreeSet<Key>,
-    pub(super) refused: Vec<TopicId>,
+    /// The longest wait comes first, so that a topic which takes all the room starves no other.
+    refused: BTreeMap<Turn, TopicId>,
+    last_turn: Turn,
+    /// Subscriptions that a new topic has made too wide, until the program is told.
+    shed: VecDeque<(Token, Name)>,
     /// Topics whose subscribers or room may have changed.
     pub news: VecDeque<TopicId>,
 }
@@ -89,11 +96,18 @@ impl Topics {
         }
     }
 
-    pub fn reconsider_refusals(&mut self) {
-        for place in 0..self.refused.len() {
-            self.announce(self.refused[place]);
+    pub(super) fn await_room(&mut self, id: TopicId) {
+        if self.all[id.0].refused.is_none() {
+            self.last_turn.0 += 1;
+            self.all[id.0].refused = Some(self.last_turn);
+            self.refused.insert(self.last_turn, id);
         }
-        self.refused.clear();
+    }
+
+    pub fn reconsider_refusals(&mut self) {
+        let refused = std::mem::take(&mut self.refused);
+        refused.values().for_each(|&id| self.announce(id));
+        self.refused = refused;
     }
 
     /// Looks only at the names that begin as the pattern does.
@@ -109,17 +123,18 @@ impl Topics {
             .collect()
     }
 
-    pub fn remove_subscriber(&mut self, key: Key) {
-        let Some(Subscriber { topics, .. }) = self.subscribers.remove(&key) else { return };
-        let left = self.matches.remove(&key.connection).unwrap_or(0) - topics.len();
+    fn remove_subscriber(&mut self, key: Key) -> Option<Subscriber> {
+        let subscriber = self.subscribers.remove(&key)?;
+        let left = self.matches.remove(&key.connection).unwrap_or(0) - subscriber.topics.len();
         self.matches.extend((left > 0).then_some((key.connection, left)));
-        for id in topics {
+        for &id in &subscriber.topics {
             let topic = &mut self.all[id.0];
             topic.direct.retain(|(each, _)| *each != key);
             topic.group.iter_mut().for_each(|group| group.members.retain(|each| *each != key));
             self.announce(id);
         }
         self.stop_waiting_for(key);
+        Some(subscriber)
     }
 }
 
@@ -130,6 +145,12 @@ fn count_matches(matches: &mut BTreeMap<Token, usize>, connection: Token, more: 
         matches.insert(connection, count);
     }
     count <= MAX_MATCHES
+}
+
+fn too_wide() -> String {
+    format!(
+        "this connection's subscriptions match more than {MAX_MATCHES} topics in all; use fewer or narrower patterns"
+    )
 }
 
 impl Worker {
@@ -169,6 +190,9 @@ impl Worker {
         for key in matching {
             let Topics { all, subscribers, matches, .. } = &mut self.topics;
             if !count_matches(matches, key.connection, 1) {
+                let ended = self.topics.remove_subscriber(key);
+                self.topics.shed.extend(ended.map(|ended| (key.connection, ended.pattern)));
+                self.topics.announce(id);
                 self.end_too_wide(key);
             } else if let Some(subscriber) = subscribers.get_mut(&key) {
                 subscriber.topics.push(id);
@@ -215,11 +239,7 @@ impl Worker {
     }
 
     fn end_too_wide(&mut self, key: Key) {
-        self.topics.remove_subscriber(key);
-        let reason = format!(
-            "this connection's subscriptions match more than {MAX_MATCHES} topics in all; use fewer or narrower patterns"
-        );
-        self.with_mux(key.connection, |mux, ledger| mux.shed(key, &reason, ledger));
+        self.with_mux(key.connection, |mux, ledger| mux.shed(key, &too_wide(), ledger));
     }
 
     pub(in crate::worker) fn report_lagging(&mut self, key: Key, handler: &mut impl Handler) {
@@ -235,17 +255,22 @@ impl Worker {
         error: Option<&Error>,
         handler: &mut impl Handler,
     ) {
-        let pattern = self.topics.subscribers.get(&key).map(|each| each.pattern.clone());
-        self.topics.remove_subscriber(key);
+        // One that matched no topic lacks nothing.
+        let ended = self.topics.remove_subscriber(key).filter(|ended| !ended.topics.is_empty());
         let unasked =
             |error: &&Error| !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Closed);
-        if let (Some(pattern), Some(error)) = (pattern, error.filter(unasked)) {
+        if let (Some(Subscriber { pattern, .. }), Some(error)) = (ended, error.filter(unasked)) {
             let connection = ConnectionId(key.connection);
             handler(self, Event::SubscriberLost { connection, pattern: &pattern, error });
         }
     }
 
     pub(in crate::worker) fn report_topics(&mut self, handler: &mut impl Handler) {
+        while let Some((token, pattern)) = self.topics.shed.pop_front() {
+            let (connection, pattern) = (ConnectionId(token), &*pattern);
+            let error = &Error::new(ErrorKind::Overloaded, too_wide());
+            handler(self, Event::SubscriberLost { connection, pattern, error });
+        }
         for _ in 0..self.topics.news.len() {
             let Some(id) = self.topics.news.pop_front() else { break };
             let lacks_room = self.lacks_room(id);
@@ -253,10 +278,8 @@ impl Worker {
             topic.listed = false;
             let count = topic.subscribers();
             let changed = std::mem::replace(&mut topic.reported, count) != count;
-            let writable = topic.refused && !lacks_room;
-            topic.refused &= lacks_room;
-            self.topics.refused.retain(|each| *each != id);
-            self.topics.refused.extend(topic.refused.then_some(id));
+            let turn = topic.refused.take_if(|_| !lacks_room);
+            let writable = turn.and_then(|turn| self.topics.refused.remove(&turn)).is_some();
             if changed {
                 handler(self, Event::Subscribers { topic: id, count });
             }
