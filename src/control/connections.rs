@@ -252,6 +252,7 @@ impl Control {
                 self.routes.remove(address);
                 Error::new(ErrorKind::Refused, format!("the peer refused: {reason}"))
             }
+            _ if path_failed => why(),
             _ => Error::new(ErrorKind::Aborted, format!("the peer ended the connection: {reason}")),
         };
         self.forget_number(serial);
@@ -324,6 +325,8 @@ impl Control {
     pub(super) fn remove_connection(&mut self, serial: Serial) {
         self.forget_number(serial);
         let Some(connection) = self.connections.remove(&serial) else { return };
+        // Peers can ask and withdraw faster than set-ups are run.
+        self.runnable.remove(&serial);
         self.workers[usize::from(connection.worker.0)].connections -= 1;
         if let (Role::Accepting(_), Some(session)) =
             (&connection.role, self.sessions.get_mut(&connection.session))

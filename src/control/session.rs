@@ -42,6 +42,8 @@ pub(super) struct Session {
     pub last_heartbeat: Instant,
     /// The last heartbeat left too late for the peer's timeout.
     lapsed: bool,
+    /// The system reports a socket's failure once, and to later reads it looks closed.
+    failed_write: Option<io::Error>,
     pub introduction: Introduction,
     /// Whether the peer may make connections to this node.
     pub admitted: bool,
@@ -62,6 +64,7 @@ impl Session {
             patience: Patience::new(timeout, now),
             last_heartbeat: now,
             lapsed: false,
+            failed_write: None,
             introduction: Introduction::default(),
             admitted: false,
             accepted: BTreeMap::new(),
@@ -106,16 +109,23 @@ impl Session {
         timeout.is_some_and(|timeout| now - self.last_heartbeat > timeout)
     }
 
-    /// Tells a peer that is proven why the session ends, unless it was the peer that ended it.
+    /// Tells the peer why the session ends, unless it was the peer that ended it. One that is not
+    /// proven is told only that there is no room.
     pub fn say_goodbye(&mut self, error: &Error) {
         let cause = match error.kind() {
             ErrorKind::PeerLost | ErrorKind::PresumedDead | ErrorKind::Aborted => return,
             ErrorKind::PeerSilent => Cause::SILENCE,
-            ErrorKind::Refused => Cause::REFUSED,
+            ErrorKind::Refused | ErrorKind::Exhausted => Cause::REFUSED,
             _ => Cause::FAULT,
         };
-        if let Stage::Established(_) | Stage::Shaking(Handshake::Unconfirmed(_), _) = self.stage {
-            self.channel.send(&Message::Goodbye { cause, reason: Text::new(error) });
+        match &self.stage {
+            Stage::Established(_) | Stage::Shaking(Handshake::Unconfirmed(_), _) => {
+                self.channel.send(&Message::Goodbye { cause, reason: Text::new(error) });
+            }
+            Stage::Shaking(handshake, Some(_)) if error.kind() == ErrorKind::Exhausted => {
+                handshake.turn_away(&mut self.channel);
+            }
+            _ => {}
         }
     }
 
@@ -128,7 +138,10 @@ impl Session {
     ) -> Result<bool, Error> {
         let mut bytes = [0; 4096];
         match network.read(id, &mut bytes) {
-            Ok(0) => Err(self.lost("its socket closed")),
+            Ok(0) => Err(match &self.failed_write {
+                Some(error) => self.explain(error, now),
+                None => self.lost("its socket closed"),
+            }),
             Ok(len) => {
                 self.channel.input.extend_from_slice(&bytes[..len]);
                 Ok(true)
@@ -155,8 +168,14 @@ impl Session {
             match network.write(id, &self.channel.output) {
                 Ok(len) => drop(self.channel.output.drain(..len)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // Reading finds the same failure, after whatever the peer said last.
-                Err(_) => self.channel.output.clear(),
+                // Reading ends the session, after whatever the peer said last.
+                Err(error) => {
+                    self.channel.output.clear();
+                    // A broken pipe only follows a close or an earlier failure.
+                    if error.kind() != io::ErrorKind::BrokenPipe {
+                        self.failed_write = Some(error);
+                    }
+                }
             }
         }
         if self.channel.output.len() > MAX_UNWRITTEN {

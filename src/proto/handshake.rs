@@ -23,6 +23,10 @@ use crate::{Error, ErrorKind, SharedKey};
 /// A message that is only a tag of zeros. It tells a dialler that its proof failed, and no more.
 const BLANK_TAG: [u8; 18] = [16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
+/// A message of no bytes. It has no tag, since it goes to a dialler that is not proven.
+const NO_ROOM: [u8; 2] = [0, 0];
+pub(crate) const CROWDED: &str = "too many handshakes are under way; try again";
+
 pub(crate) enum Handshake {
     Opened(Box<Opening>),
     /// The peer has said who it is.
@@ -64,6 +68,14 @@ impl Handshake {
         }
     }
 
+    /// On the listener: tells a dialler that is not proven that its handshake has to make way.
+    pub fn turn_away(&self, channel: &mut Channel) {
+        if let Self::Opened(ours) = self {
+            channel.send(&ours.greeting);
+        }
+        channel.output.extend(NO_ROOM);
+    }
+
     /// Reads what it can, and stops at whatever the caller has to act on.
     pub fn advance(
         &mut self,
@@ -74,6 +86,9 @@ impl Handshake {
         if let Self::Opened(ours) = self {
             let Some(peer) = exchange_greetings(channel, ours, key)? else { return Ok(None) };
             *self = Self::Greeted(peer);
+        }
+        if side == Side::Dialler && channel.input.starts_with(&NO_ROOM) {
+            return Err(dismissal(Cause::REFUSED, &Text::new(CROWDED)));
         }
         let received = channel.receive().inspect_err(|error| {
             if side == Side::Listener && error.kind() == ErrorKind::Unauthenticated {

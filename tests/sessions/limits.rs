@@ -1,11 +1,11 @@
 //! Past a limit the refusal names it, and the other peers go on.
 
-use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use verbline::{ErrorKind, Node, Peer, Worker};
+use verbline::{ErrorKind, Node, Peer, SharedKey, Worker};
 
 use crate::raw::{self, Raw};
 use crate::{next_outcome, worker};
@@ -83,9 +83,23 @@ fn a_crowd_of_slow_strangers_displaces_only_its_own_handshakes() {
     assert_eq!(distant.receive().unwrap()[0], raw::WELCOME);
     for displaced in &mut crowd[..CROWD - 512] {
         displaced.set_read_timeout(Some(crate::PATIENCE)).unwrap();
-        let end = std::io::copy(displaced, &mut std::io::sink()).map_err(|error| error.kind());
+        let mut heard = Vec::new();
+        let end = displaced.read_to_end(&mut heard).map_err(|error| error.kind());
         assert_ne!(end, Err(std::io::ErrorKind::WouldBlock));
+        let greeting_len = usize::from(u16::from_le_bytes([heard[8], heard[9]]));
+        assert_eq!(heard[10 + greeting_len..], [0, 0]);
     }
+}
+
+#[test]
+fn a_dialler_whose_handshake_is_displaced_is_told_why() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut client = Worker::builder().key(SharedKey::new([1; 16]).unwrap()).build().unwrap();
+    client.connect(listener.local_addr().unwrap()).unwrap();
+    let mut server = Raw::over(listener.accept().unwrap().0);
+    server.send(&raw::greeting(true));
+    server.send(&[]);
+    assert_refused(next_outcome(&mut client, &mut []), "handshakes are under way; try again");
 }
 
 #[test]

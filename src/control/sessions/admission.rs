@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use crate::control::network::{Ends, SocketId};
 use crate::control::{Control, mail};
 use crate::proto::channel::Side;
+use crate::proto::handshake::CROWDED;
 use crate::wire::control::{ListenerKey, NodeId};
 use crate::{Applicant, Error, ErrorKind};
 
@@ -25,8 +26,7 @@ impl Control {
         if self.unproven.len() >= limit
             && let Some(greediest) = self.oldest_handshake_of_busiest_host()
         {
-            let message = "too many handshakes are under way; try again";
-            self.end_session(greediest, &Error::new(ErrorKind::Exhausted, message));
+            self.end_session(greediest, &Error::new(ErrorKind::Exhausted, CROWDED));
         }
         self.unproven.insert(id);
         self.add_session(id, Side::Listener);

@@ -6,9 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use verbline_transport::Signal;
+
+use crate::control::network::{Network, SocketId};
 use crate::control::ports::open_device;
+use crate::control::session::{Session, Stage};
+use crate::control::tcp::TcpNetwork;
 use crate::control::thread::ControlThread;
 use crate::environment::{Environment, System};
+use crate::proto::channel::Side;
+use crate::wire::control::{Greeting, NodeId, VERSIONS};
 use crate::worker::node::Parts;
 use crate::{ErrorKind, Event, Worker};
 
@@ -89,4 +96,43 @@ fn it_takes_a_reset_for_its_peers_verdict_only_if_it_was_away() {
         drop(near);
         assert_eq!(next_news(&mut client, &mut server), Some(expected));
     }
+}
+
+#[test]
+fn a_reset_means_the_same_when_a_write_finds_it_first() {
+    let mut poll = mio::Poll::new().unwrap();
+    let wake = Arc::new(Signal::new().unwrap());
+    let mut network = TcpNetwork::new(poll.registry().try_clone().unwrap(), wake);
+    let (listener, socket) = (SocketId(1), SocketId(2));
+    let mut await_event = |wanted: fn(&mio::event::Event) -> bool| {
+        let mut events = mio::Events::with_capacity(4);
+        while !events.iter().any(wanted) {
+            poll.poll(&mut events, Some(Duration::from_secs(60))).unwrap();
+            assert!(!events.is_empty(), "nothing happened");
+        }
+    };
+    let address = network.listen(listener, ([127, 0, 0, 1], 0).into()).unwrap();
+    let peer = TcpStream::connect(address).unwrap();
+    await_event(mio::event::Event::is_readable);
+    let start = Instant::now();
+    let mut session = Session::new(Side::Listener, Duration::from_secs(5), start);
+    session.ends = Some(network.accept(listener, socket).unwrap());
+    session.stage = Stage::Established(Greeting {
+        versions: VERSIONS,
+        features: 0,
+        node: NodeId([1, 2]),
+        nonce: [3, 4],
+        has_key: false,
+        peer_timeout_ms: 5000,
+        offers: Vec::new(),
+    });
+    rustix::net::sockopt::set_socket_linger(&peer, Some(Duration::ZERO)).unwrap();
+    drop(peer);
+    await_event(mio::event::Event::is_error);
+
+    let thaw = start + Duration::from_secs(3600);
+    session.send_heartbeat(thaw);
+    session.write(socket, &mut network).unwrap();
+    let error = session.read(socket, &mut network, thaw).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PresumedDead);
 }
