@@ -11,7 +11,7 @@ use verbline_fuzz::Input;
 /// Any value that postcard can carry, so that a new field or variant is fuzzed without being named.
 pub(crate) fn plausible<T: DeserializeOwned>(input: &mut Input<'_>) -> Option<T> {
     (0..16).find_map(|_| {
-        let source = Plausible { input, ones_due: 0 };
+        let source = Plausible { input, ones_due: 0, left: 400 };
         T::deserialize(&mut postcard::Deserializer::from_flavor(source)).ok()
     })
 }
@@ -20,6 +20,8 @@ pub(crate) fn plausible<T: DeserializeOwned>(input: &mut Input<'_>) -> Option<T>
 struct Plausible<'a, 'b> {
     input: &'a mut Input<'b>,
     ones_due: u8,
+    /// Or a list would be as long as its length says.
+    left: usize,
 }
 
 impl<'de, 'a: 'de, 'b: 'de> Flavor<'de> for Plausible<'a, 'b> {
@@ -27,6 +29,7 @@ impl<'de, 'a: 'de, 'b: 'de> Flavor<'de> for Plausible<'a, 'b> {
     type Source = ();
 
     fn pop(&mut self) -> postcard::Result<u8> {
+        self.left = self.left.checked_sub(1).ok_or(postcard::Error::DeserializeUnexpectedEnd)?;
         if self.ones_due > 0 {
             self.ones_due -= 1;
             return Ok(if self.ones_due == 0 { 1 } else { 0xff });
