@@ -10,6 +10,7 @@ mod engine;
 mod fuzz;
 mod grants;
 mod link;
+mod lobby;
 mod multicast;
 mod objects;
 mod operation;

@@ -16,7 +16,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use zerocopy::IntoBytes;
 
 use super::bell::{Bell, Sleep};
-use super::door::{self, Door};
+use super::door::Door;
 use super::groups::Groups;
 use super::handshake::{Answer, Hello};
 use super::inbound::{Dialler, Inbound};
@@ -28,6 +28,7 @@ use crate::device::{Address, DeviceError, Gid, LinkLayer, Result};
 use crate::mapping::{Access, Mapping};
 use crate::soft::adapter::Claim;
 use crate::soft::link::{Endpoint, Fabric, lid_of_gid, report_failure};
+use crate::soft::lobby;
 use crate::soft::multicast::{Member, Subscriber};
 use crate::soft::shares::Shares;
 use crate::{Mailbox, Signal, memfd};
@@ -290,7 +291,7 @@ impl Fabric for Port {
             }
             SIGNAL => self.signal.clear(),
             GROUPS => self.groups.answer_knocks(),
-            door::FIRST_KEY.. => {
+            lobby::FIRST_KEY.. => {
                 let mut admit = |socket, hello: &[u8], files| self.admit(socket, hello, files);
                 self.door.lock().serve(key, Instant::now(), &mut admit);
             }

@@ -14,7 +14,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use super::Options;
 use super::contact::{DatagramSockets, TcpContact};
 use super::directory::Directory;
-use super::door::{self, Door};
+use super::door::Door;
 use super::held::Sweeper;
 use super::links::TcpLinks;
 use super::station::{READY_BATCH, Station, for_each_key};
@@ -24,6 +24,7 @@ use crate::device::{Address, Contact, DeviceError, DeviceInfo, Gid, Lid, LinkLay
 use crate::mapping::Mapping;
 use crate::soft::adapter::Claim;
 use crate::soft::link::{Endpoint, Fabric, Peer, report_failure};
+use crate::soft::lobby;
 use crate::soft::multicast::{Member, Subscriber};
 use crate::soft::shares::Shares;
 
@@ -173,7 +174,7 @@ impl Fabric for Port {
     /// One batch only, so that strangers who never stop knocking cannot hold the caller.
     fn serve(&self) {
         let served = for_each_key(&self.epoll, |key| match key {
-            door::FIRST_KEY.. => {
+            lobby::FIRST_KEY.. => {
                 let mut admit = |socket, hello| self.admit(socket, hello);
                 self.door.lock().serve(key, Instant::now(), &mut admit);
             }

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::soft::link::Refusal;
-use crate::soft::shm::door::{FIRST_KEY, HELLO_TIMEOUT, MAX_UNINTRODUCED};
+use crate::soft::lobby::{FIRST_KEY, HELLO_TIMEOUT};
+use crate::soft::shm::door::MAX_UNINTRODUCED;
 use crate::soft::shm::links::FEW_RINGS;
 use crate::soft::shm::socket::Process;
 

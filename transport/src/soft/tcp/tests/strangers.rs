@@ -4,8 +4,9 @@ use std::net::{TcpListener, UdpSocket};
 use std::num::NonZeroU16;
 
 use super::*;
+use crate::soft::lobby::{FIRST_KEY, HELLO_TIMEOUT};
 use crate::soft::multicast::{Member, Subscriber, Ticket};
-use crate::soft::tcp::door::{FIRST_KEY, HELLO_TIMEOUT, MAX_UNINTRODUCED};
+use crate::soft::tcp::door::MAX_UNINTRODUCED;
 use crate::soft::tcp::wire::DatagramHeader;
 
 #[test]
