@@ -37,7 +37,8 @@ impl Node {
     ///
     /// A request that does not decode fails its call. For errors that callers can match on, return
     /// a `Result` as the value. A value of a recursive type fails to decode once that takes 256 KiB
-    /// of stack, typically after hundreds or thousands of levels.
+    /// of stack, typically after hundreds or thousands of levels. Take no sequence of a type that
+    /// encodes to nothing, such as `Vec<()>`: decoding it runs for whatever length a peer claims.
     ///
     /// # Errors
     ///

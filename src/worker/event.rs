@@ -182,8 +182,8 @@ pub enum Event<'a> {
         /// What it asked to happen.
         lag: Lag,
     },
-    /// A subscription to this worker has ended against its subscriber's will: it was evicted, or its
-    /// connection failed. It may lack messages that were published.
+    /// A subscription to some of this worker's topics has ended against its subscriber's will: it
+    /// was evicted, came to match too many topics, or its connection failed. It may lack messages.
     #[non_exhaustive]
     SubscriberLost {
         /// The subscriber's connection.

@@ -104,7 +104,7 @@ impl Mux {
         self.deafen(key.id(), ledger);
     }
 
-    /// Ends a subscription of the peer's that asks too much, after what has been queued for it.
+    /// Ends a subscription of the peer's that asks too much. What its policy still holds is lost.
     pub fn shed(&mut self, key: Key, reason: &str, ledger: &mut Ledger) {
         let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) else { return };
         channel.known = false;
