@@ -47,6 +47,10 @@ impl Worker {
                 // It is a step of every teardown, not news.
                 return;
             }
+            // It has failed on its way here, and must not be shared any more.
+            (QpFatal | QpRequestError | QpAccessError, Some(qp)) if held.is_none() => {
+                self.request(Request::QpFailed { qp });
+            }
             (QpFatal | QpRequestError | QpAccessError, Some(qp)) => {
                 self.on_qp_failed(qp, &kind.to_string());
             }
