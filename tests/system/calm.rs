@@ -72,6 +72,11 @@ impl World {
 
     /// Returns whether it has been answered. A failure that was still on its way may cost a try.
     fn attempt(&mut self, Greeting { from, to, qp, call }: &mut Greeting) -> bool {
+        // Pools do not shrink, so a host that they have filled may rightly refuse another QP.
+        if call.is_some_and(|call| self.book.lock().lacked_memory(call)) {
+            self.book.lock().tally.count("greeting refused for want of memory");
+            return true;
+        }
         match call.map_or(Some(false), |call| self.book.lock().was_answered(call)) {
             Some(true) => return true,
             Some(false) => {}

@@ -122,6 +122,12 @@ impl Ledger {
         self.calls[number.0].end.as_ref().map(|end| matches!(end, End::Replied))
     }
 
+    /// Whether it failed because a host could pin no more.
+    pub fn lacked_memory(&self, number: CallNumber) -> bool {
+        let end = &self.calls[number.0].end;
+        matches!(end, Some(End::Failed(error)) if error.to_string().contains("locked-memory limit"))
+    }
+
     pub(super) fn pair_of(&self, number: CallNumber) -> Pair {
         self.calls[number.0].pair
     }
