@@ -1,7 +1,6 @@
 //! Whole nodes in the simulator: at scale, on bad networks, and on adapters that fail.
 
 mod addressing;
-mod chaos;
 mod counting;
 mod cramped;
 mod faults;

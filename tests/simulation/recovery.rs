@@ -131,6 +131,21 @@ fn a_queue_that_fails_as_soon_as_it_is_rebuilt_is_rebuilt_ever_less_often() {
 }
 
 #[test]
+fn a_shared_qp_that_fails_before_its_worker_holds_it_is_given_to_no_later_connection() {
+    let mut world = World::new(fabric(QpKind::Ud, &[Quirk::LostMarkers]));
+    let [client, server] = [(); 2].map(|()| world.add(Worker::builder()));
+    let address = world.listen(server);
+    world.members[server].paused = true;
+    world.dial(client, address);
+    world.until("the QP is made", |world| world.counters(client).ud_qps == 1);
+    world.break_at(client, Fault::Qp);
+    world.pass(PROMPT);
+    let later = world.dial(client, address);
+    world.members[server].paused = false;
+    world.until_connected(later);
+}
+
+#[test]
 fn a_lost_device_is_closed_refuses_with_the_reason_and_is_reopened_when_it_returns() {
     for qp in KINDS {
         let mut world = World::new(fabric(qp, &[]));
