@@ -23,7 +23,7 @@ impl Worker {
     /// # Errors
     ///
     /// [`SendError::Full`] while a subscriber that is [waited for](crate::Lag::Wait) lags, until
-    /// [`Event::TopicWritable`]. Nobody gets a message that is refused.
+    /// [`Event::TopicWritable`](crate::Event::TopicWritable). Nobody gets a message that is refused.
     pub fn publish(&mut self, topic: TopicId, message: &[u8]) -> Result<u64, SendError> {
         self.publish_unless_held(topic, message)
     }
@@ -55,7 +55,7 @@ impl Worker {
         Ok(self.distribute(topic, message))
     }
 
-    /// Whether a publisher should wait. If so, [`Event::TopicWritable`] will follow.
+    /// Whether a publisher should wait. If so, `Event::TopicWritable` will follow.
     pub(crate) fn is_held(&mut self, id: TopicId) -> bool {
         let held = self.lacks_room(id);
         if held {
