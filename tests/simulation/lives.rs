@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use verbline::sim::{Counters, Fault, Host, Quirk, Simulation};
-use verbline::{Bytes, CallId, Node, NodeBuilder, QpKind, Worker};
+use verbline::{Bytes, CallId, ErrorKind, Node, NodeBuilder, QpKind, Worker};
 
 use crate::world::{End, PATIENCE, World};
 use crate::{KINDS, fabric};
@@ -64,13 +64,21 @@ fn acks_data_and_replies_of_an_earlier_life_are_discarded_and_counted() {
         let before = members.map(|member| world.stats(member).stray_packets);
         assert!(hosts.into_iter().all(|host| world.sim().inject(host, Fault::Stragglers)));
         world.pass(MOMENT);
-        assert!(world.record(client).replies.is_empty());
-        assert_eq!(world.worker(client).unconfirmed(near.1), Some((qp == QpKind::Ud).into()));
-        answer(&mut world, server, b"new");
-        world.until("the call ends", |world| !world.record(client).replies.is_empty());
-        assert_eq!(world.record(client).replies[&call].as_ref().unwrap(), b"new");
-        world.worker(client).close(near.1);
-        assert!([near, far].into_iter().all(|end| world.until_closed(end).error.is_none()));
+        if qp == QpKind::Rc {
+            // Each took the sequence number of a packet of this life, so the connection must end.
+            world.members[server].paused = false;
+            assert_eq!(world.until_failed(near).kind(), ErrorKind::Protocol);
+            world.until_failed(far);
+            assert!(world.record(client).replies[&call].is_err());
+        } else {
+            assert!(world.record(client).replies.is_empty());
+            assert_eq!(world.worker(client).unconfirmed(near.1), Some((qp == QpKind::Ud).into()));
+            answer(&mut world, server, b"new");
+            world.until("the call ends", |world| !world.record(client).replies.is_empty());
+            assert_eq!(world.record(client).replies[&call].as_ref().unwrap(), b"new");
+            world.worker(client).close(near.1);
+            assert!([near, far].into_iter().all(|end| world.until_closed(end).error.is_none()));
+        }
         assert!(world.received(near).len() == 1 && world.received(far)[1..] == [b"early"]);
         assert!(members.into_iter().all(|each| world.stats(each).stray_packets > before[each]));
     }
