@@ -6,7 +6,7 @@ use verbline::sim::Counters;
 use verbline::{QpKind, Stats};
 
 use crate::KINDS;
-use crate::hosts::{Machine, Programs, mend};
+use crate::hosts::{LEAST_MAX_CALLS, Machine, Programs, mend};
 use crate::ledger::{CallNumber, Pair, Place};
 use crate::world::World;
 
@@ -75,6 +75,14 @@ impl World {
         // Pools do not shrink, so a host that they have filled may rightly refuse another QP.
         if call.is_some_and(|call| self.book.lock().lacked_memory(call)) {
             self.book.lock().tally.count("greeting refused for want of memory");
+            return true;
+        }
+        // So may one whose few places are all taken by subscriptions.
+        if call.is_some_and(|call| self.book.lock().met_overload(call))
+            && self.machines[&to.site].stats(&self.simulation)[to.worker].channels
+                >= LEAST_MAX_CALLS
+        {
+            self.book.lock().tally.count("greeting refused for want of a place");
             return true;
         }
         match call.map_or(Some(false), |call| self.book.lock().was_answered(call)) {

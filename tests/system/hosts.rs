@@ -12,6 +12,8 @@ use crate::ledger::{Book, Site};
 use crate::node::NodeProgram;
 use crate::worker::WorkerProgram;
 
+pub const LEAST_MAX_CALLS: usize = 16;
+
 /// What all hosts of a run have in common.
 #[derive(Clone, Copy, Debug)]
 pub struct Fabric {
@@ -64,7 +66,7 @@ impl Fabric {
             .packing(!rng.one_in(4))
             .send_backlog(rng.pick(&[2000, 20_000, 256 << 10]))
             .stream_window(rng.pick(&[2000, 20_000, 256 << 10]))
-            .max_calls(rng.pick(&[16, 1000, 1000]))
+            .max_calls(rng.pick(&[LEAST_MAX_CALLS, 1000, 1000]))
             .idle_after(Duration::from_millis(rng.pick(&[20, 100])))
             .peer_timeout(self.peer_timeout)
             .connect_timeout(Duration::from_secs(1))

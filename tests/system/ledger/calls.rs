@@ -128,6 +128,11 @@ impl Ledger {
         matches!(end, Some(End::Failed(error)) if error.to_string().contains("locked-memory limit"))
     }
 
+    pub fn met_overload(&self, number: CallNumber) -> bool {
+        let end = &self.calls[number.0].end;
+        matches!(end, Some(End::Failed(error)) if error.kind() == ErrorKind::Overloaded)
+    }
+
     pub(super) fn pair_of(&self, number: CallNumber) -> Pair {
         self.calls[number.0].pair
     }
