@@ -46,6 +46,8 @@ pub(super) struct Connection {
     pub port: PortIndex,
     pub skipped: Vec<(Transport, String)>,
     pub has_fallback: bool,
+    /// The port of its first try, and why that failed.
+    pub tried: Option<(PortIndex, Error)>,
     pub lease: Option<Lease>,
     /// Whether each side has seen the other's close.
     saw_close: bool,
@@ -150,6 +152,7 @@ impl Control {
             port: PortIndex(0),
             skipped: Vec::new(),
             has_fallback: false,
+            tried: None,
             lease: None,
             saw_close: false,
             peer_saw_close: false,

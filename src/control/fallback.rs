@@ -36,12 +36,8 @@ impl Control {
         let session = self.sessions.get_mut(&connection.session);
         if let Some(choice) = session.and_then(|session| session.choices.get_mut(&connection.kind))
             && choice.port == connection.port
-            && let Some(next) = choice.fallback.take()
         {
-            let [failed, instead] = [choice.port, next].map(|port| self.ports.get(port).transport);
-            tracing::warn!(address, %why, "{failed} does not work; using {instead}");
-            choice.skipped.push((failed, format!("it was tried and failed: {why}")));
-            choice.port = next;
+            self.ports.pass_over(choice, why);
         }
         let options = ConnectOptions {
             qp: connection.kind,
@@ -49,8 +45,10 @@ impl Control {
             peer_name: connection.peer_name.clone(),
         };
         let (owner, token, address) = (connection.worker, *token, address.clone());
+        let tried = Some((connection.port, why.clone()));
         self.say_farewell(old, Farewell::new(why, 0));
         self.remove_connection(old);
         self.connect(new, owner, token, address, &options);
+        self.connections.entry(new).and_modify(|connection| connection.tried = tried);
     }
 }

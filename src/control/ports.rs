@@ -179,6 +179,16 @@ impl Ports {
         Err(Error::new(ErrorKind::Unavailable, message))
     }
 
+    /// Moves a choice on to its fallback. Returns whether it had one.
+    pub(super) fn pass_over(&self, choice: &mut Choice, why: &Error) -> bool {
+        let Some(next) = choice.fallback.take() else { return false };
+        let [failed, instead] = [choice.port, next].map(|port| self.get(port).transport);
+        tracing::warn!(%why, "{failed} does not work; using {instead}");
+        choice.skipped.push((failed, format!("it was tried and failed: {why}")));
+        choice.port = next;
+        true
+    }
+
     fn check(
         &self,
         port: PortIndex,

@@ -60,11 +60,18 @@ impl Control {
         connection.session = route.session;
         let Some(session) = self.sessions.get_mut(&route.session) else { return Ok(()) };
         let (Some((peer, ends)), Some(_)) = (session.peer(), route.listener) else { return Ok(()) };
-        let choice = match session.choices.get(&connection.kind) {
+        let mut choice = match session.choices.get(&connection.kind) {
             Some(choice) => choice.clone(),
             None => self.ports.choose(&peer.offers, ends.local.ip(), connection.kind)?,
         };
         session.choices.insert(connection.kind, choice.clone());
+        // The session may have chosen afresh. But both tries have one token, so on one shared QP
+        // the first's packets would pass for the second's.
+        if let Some((_, why)) = connection.tried.as_ref().filter(|(port, _)| *port == choice.port)
+            && !self.ports.pass_over(&mut choice, why)
+        {
+            return Err(why.clone());
+        }
         (connection.port, connection.skipped) = (choice.port, choice.skipped);
         connection.has_fallback = choice.fallback.is_some();
         (connection.listener, connection.stage) = (route.listener, Stage::AwaitingQp);

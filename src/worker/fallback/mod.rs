@@ -35,7 +35,7 @@ impl Worker {
             let port = &mut self.outlets.ports[link.port.0];
             link.discard_open_packet(&mut port.queue);
             port.queue.post_sends();
-            // They may be retired after the next try has begun, even on this port.
+            // They may be retired after the next try has begun.
             let nobodys = Receipt { connection: Token::RAW, messages: 0 }.tag();
             port.queue.retag(link.qp, |tag| Receipt::of(tag).connection == token, nobodys);
             link.credits.close(&mut port.pools[link.kind as usize]);

@@ -226,7 +226,7 @@ fn a_sweep_that_was_meant_for_the_old_queue_does_not_keep_the_worker_awake() {
 }
 
 #[test]
-fn a_second_try_on_the_same_port_is_not_charged_with_the_sends_of_the_first() {
+fn a_second_try_avoids_the_port_of_the_first_and_is_not_charged_with_its_sends() {
     for qp in KINDS {
         let cable = Arc::<Cable>::default();
         let mut client = cabled(Worker::builder(), &[Rdma, Tcp], Fault::None, &cable);
@@ -243,12 +243,12 @@ fn a_second_try_on_the_same_port_is_not_charged_with_the_sends_of_the_first() {
             });
         };
         until_sent(&mut client);
-        // The session chooses afresh, and so takes RDMA again.
+        // The session chooses afresh, and so would take RDMA again.
         cable.raise(EventKind::PortActive, &control_signal(&client));
         spin_until("the event is read", || cable.event.lock().is_none());
         assert!(client.fall_back(connection.0, &Error::new(ErrorKind::Transport, "it moved")));
         until_sent(&mut client);
-        assert_eq!(client.info(connection).unwrap().transport, Rdma);
+        assert_eq!(client.info(connection).unwrap().transport, Tcp);
         echo(&mut client, &mut servers, &[connection]).unwrap();
         spin_until("every send is retired", || {
             [&mut client, &mut servers[0]].into_iter().for_each(|each| _ = each.poll(|_, _| ()));
