@@ -7,7 +7,7 @@
 //! | Line | Holds when |
 //! | --- | --- |
 //! | `flowing` | every flow has delivered some more, with no error meanwhile |
-//! | `interrupted` | every flow has had an error since the last audit |
+//! | `interrupted` | every stream and subscription has had an error since the last audit |
 //! | `failed KIND` | some flow has had an error of that kind since the last audit |
 //! | `saw EVENT` | both nodes have had that device event since the last audit |
 //! | `restarted` | every subscription has been told of exactly one restart since the last audit |
@@ -67,7 +67,10 @@ fn main() -> Result<(), Error> {
     for line in io::stdin().lines().map(Result::unwrap) {
         match *line.split_whitespace().collect::<Vec<_>>() {
             ["flowing"] => traffic.await_flow(),
-            ["interrupted"] => traffic.await_each(&line, |flow| !flow.record().errors.is_empty()),
+            ["interrupted"] => traffic.await_each(&line, |flow| {
+                // A connection may fail and return between two calls.
+                flow.name.ends_with("calls") || !flow.record().errors.is_empty()
+            }),
             ["failed", kind] => traffic.await_error(kind),
             ["saw", event] => traffic.await_device_event(event),
             ["restarted"] => traffic.check_restart(),
