@@ -23,15 +23,18 @@
 
 mod admission;
 mod buffer;
-#[cfg(feature = "serde")]
 mod compat;
 mod control;
+pub mod doctor;
 mod environment;
 mod error;
+pub mod fabric;
 #[cfg(test)]
 mod fuzz;
+pub mod inspect;
 mod key;
 mod metadata;
+pub mod metrics;
 mod node;
 mod options;
 mod proto;
@@ -45,8 +48,8 @@ mod worker;
 pub use admission::Applicant;
 pub use buffer::Buffer;
 pub use bytes::Bytes;
-#[cfg(feature = "serde")]
-pub use compat::serde::TypedCall;
+#[cfg(any(feature = "serde", feature = "tokio", feature = "tower"))]
+pub use compat::*;
 pub use control::mail::{ConnectionInfo, NodeId};
 pub use error::{Error, ErrorKind, Outcome, SendError};
 pub use key::SharedKey;

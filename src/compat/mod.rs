@@ -1,4 +1,9 @@
-//! Adapters to other crates, each behind a feature.
+//! Adapters to other crates, each behind a feature. What is public here is public at the root.
 
+#[cfg(feature = "serde")]
 mod nesting;
+#[cfg(feature = "serde")]
 pub(crate) mod serde;
+
+#[cfg(feature = "serde")]
+pub use self::serde::TypedCall;

@@ -45,6 +45,22 @@ impl Worker {
 
     #[inline]
     pub(super) fn run_turn(&mut self, handler: &mut impl Handler) -> bool {
+        if cfg!(debug_assertions) {
+            self.run_turn_compiled_once(handler)
+        } else {
+            self.run_turn_inlined(handler)
+        }
+    }
+
+    /// A copy of the receive path for each closure is what makes an optimized build fast, but it
+    /// would make a debug build slow to compile.
+    #[inline(never)]
+    fn run_turn_compiled_once(&mut self, mut handler: &mut dyn Handler) -> bool {
+        self.run_turn_inlined(&mut handler)
+    }
+
+    #[inline]
+    fn run_turn_inlined(&mut self, handler: &mut impl Handler) -> bool {
         self.turn += 1;
         let mut progress = self.inbox.mailbox.has_mail();
         if progress {

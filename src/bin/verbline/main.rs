@@ -4,10 +4,16 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod completions;
+mod devices;
+mod doctor;
 mod failure;
 mod messaging;
 mod network;
+mod res;
+mod table;
 mod units;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -17,7 +23,7 @@ use clap::{Parser, Subcommand};
 use failure::{Failure, Result};
 use messaging::{call, publish, serve, subscribe};
 
-/// Brokerless messaging over RDMA queue pairs and shared memory.
+/// Brokerless messaging over RDMA queue pairs, shared memory and TCP.
 #[derive(Parser)]
 #[command(name = "verbline", version)]
 struct Cli {
@@ -37,6 +43,16 @@ enum Command {
     Pub(publish::Args),
     /// Print a line for each message that a publisher sends
     Sub(subscribe::Args),
+    /// List devices, with their ports, GIDs and limits
+    Devices(devices::Args),
+    /// Check this host, or the path to a node, and say how to mend what is wrong
+    Doctor(doctor::Args),
+    /// Print device events, or those of a Verbline process, as they happen
+    Watch(watch::Args),
+    /// Show queues and memory regions, and who owns each
+    Res(res::Args),
+    /// Write a shell's completion script to stdout
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -59,6 +75,11 @@ fn run() -> Result<()> {
         Command::Call(args) => call::run(&args),
         Command::Pub(args) => publish::run(&args),
         Command::Sub(args) => subscribe::run(&args),
+        Command::Devices(args) => devices::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Watch(args) => watch::run(&args),
+        Command::Res(args) => res::run(&args),
+        Command::Completions(args) => completions::run(&args),
     }
 }
 

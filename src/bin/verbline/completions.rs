@@ -1,0 +1,10 @@
+//! `verbline completions`.
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: &Args) -> Result<()> {
+    Err(Failure::new("`completions` is not built yet"))
+}

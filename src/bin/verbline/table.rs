@@ -1,0 +1,1 @@
+//! Aligned columns for people to read.

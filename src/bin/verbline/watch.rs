@@ -1,0 +1,10 @@
+//! `verbline watch`.
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: &Args) -> Result<()> {
+    Err(Failure::new("`watch` is not built yet"))
+}

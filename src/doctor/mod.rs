@@ -1,0 +1,1 @@
+//! Finding out why RDMA is missing, broken or slow.

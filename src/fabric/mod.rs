@@ -1,0 +1,1 @@
+//! The host's RDMA devices, their events and the kernel's queues.
