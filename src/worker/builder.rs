@@ -113,6 +113,13 @@ impl<Threads> Builder<Threads> {
         self
     }
 
+    /// Opens a read-only local socket, for the same user only, through which `verbline res` and
+    /// `watch --pid` see this node. The default is off.
+    pub fn inspect(mut self, on: bool) -> Self {
+        self.settings.inspect = on;
+        self
+    }
+
     /// Whether messages sent between two polls may share a packet. The default is on.
     pub fn packing(mut self, on: bool) -> Self {
         self.settings.packing = on;
