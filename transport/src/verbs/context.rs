@@ -108,7 +108,7 @@ impl Context {
         let pd =
             unsafe { Owned::new(|| (verbs.ibv_alloc_pd)(adapter.as_ptr()), verbs.ibv_dealloc_pd) };
         let pd = pd.map_err(failed)?;
-        let xrc = Xrc::find(&adapter).filter(|_| attr.device_cap_flags & IBV_DEVICE_XRC != 0);
+        let xrc = Xrc::offered(&adapter, attr);
         let count = |limit: i32| u32::try_from(limit).unwrap_or(0);
         let info = DeviceInfo {
             name: adapter.name.clone(),

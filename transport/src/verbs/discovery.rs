@@ -55,17 +55,17 @@ fn first_success<T>(attempts: impl Iterator<Item = Result<T>>) -> Result<T> {
     Err(telling.unwrap_or_else(|| no_device("the device has no ports")))
 }
 
-struct Listed {
-    device: *mut ibv_device,
-    name: String,
+pub(super) struct Listed {
+    pub device: *mut ibv_device,
+    pub name: String,
     /// InfiniBand and RoCE do. iWARP cannot connect by QP number, and EFA has no RC.
-    has_ib_transport: bool,
+    pub has_ib_transport: bool,
 }
 
 /// The devices worth opening, at least one.
 fn candidates<'a>(found: &'a [Listed], wanted: Option<&str>) -> Result<Vec<&'a Listed>> {
     if found.is_empty() {
-        return Err(no_device(why_none_is_listed(&kernel_devices())));
+        return Err(none_is_listed());
     }
     let names = |devices: &[&Listed]| {
         devices.iter().map(|listed| listed.name.as_str()).collect::<Vec<_>>().join(" or ")
@@ -81,17 +81,26 @@ fn candidates<'a>(found: &'a [Listed], wanted: Option<&str>) -> Result<Vec<&'a L
     }
     let usable: Vec<_> = named.iter().copied().filter(|listed| listed.has_ib_transport).collect();
     if usable.is_empty() {
-        let cause = "iWARP and vendor transports are not supported; use InfiniBand or RoCE";
-        return Err(DeviceError::unsupported(format!("open {}", names(&named)), cause));
+        return Err(foreign_transport(&names(&named)));
     }
     Ok(usable)
+}
+
+pub(super) fn foreign_transport(name: &str) -> DeviceError {
+    let cause = "iWARP and vendor transports are not supported; use InfiniBand or RoCE";
+    DeviceError::unsupported(format!("open {name}"), cause)
+}
+
+pub(super) fn none_is_listed() -> DeviceError {
+    no_device(why_none_is_listed(&kernel_devices()))
 }
 
 fn no_device(cause: impl Into<String>) -> DeviceError {
     DeviceError::new(libc::ENODEV, "find an RDMA device", cause)
 }
 
-fn kernel_devices() -> Vec<String> {
+/// The devices that the kernel has, whether or not libibverbs can use them.
+pub fn kernel_devices() -> Vec<String> {
     let entries = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
 }
@@ -109,26 +118,24 @@ fn why_none_is_listed(kernel_devices: &[String]) -> String {
     )
 }
 
-struct DeviceList {
+pub(super) struct DeviceList {
     verbs: Verbs,
     start: NonNull<*mut ibv_device>,
     len: usize,
 }
 
 impl DeviceList {
-    fn get(verbs: Verbs) -> Result<Self> {
+    pub fn get(verbs: Verbs) -> Result<Self> {
         let mut len = 0;
         // SAFETY: the one argument is a place for the count.
         match non_null(|| unsafe { (verbs.ibv_get_device_list)(&mut len) }) {
             Ok(start) => Ok(Self { verbs, start, len: usize::try_from(len).unwrap_or(0) }),
-            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
-                Err(no_device(why_none_is_listed(&kernel_devices())))
-            }
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Err(none_is_listed()),
             Err(error) => Err(DeviceError::os("list RDMA devices", error)),
         }
     }
 
-    fn devices(&self) -> Vec<Listed> {
+    pub fn devices(&self) -> Vec<Listed> {
         let read = |index| {
             // SAFETY: the list holds `len` devices and keeps them alive; these members are fixed.
             unsafe {

@@ -4,7 +4,7 @@
 //! in the C header, and are called through the tables in a device's context.
 
 use std::error::Error;
-use std::ffi::{OsStr, c_int, c_void};
+use std::ffi::{OsStr, OsString, c_int, c_void};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
@@ -76,6 +76,7 @@ library! {
         ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         ibv_ack_async_event(*mut ibv_async_event);
         ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
@@ -121,7 +122,7 @@ library! {
 impl Verbs {
     /// The library that the environment names, or else the system's, made safe against `fork`.
     pub fn bind() -> Result<Self> {
-        let verbs = match std::env::var_os(OVERRIDE).filter(|file| !file.is_empty()) {
+        let verbs = match stand_in() {
             Some(file) => Self::load(&file, &format!("correct or unset {OVERRIDE}"))?,
             None => Self::system()?,
         };
@@ -138,6 +139,21 @@ impl Verbs {
         if unsafe { (self.ibv_fork_init)() } != 0 {
             tracing::warn!("too late to make libibverbs safe against fork; set RDMAV_FORK_SAFE=1");
         }
+    }
+}
+
+fn stand_in() -> Option<OsString> {
+    std::env::var_os(OVERRIDE).filter(|file| !file.is_empty())
+}
+
+/// One of `IBV_FORK_*`, as a node would have it. `None` if libibverbs is absent or too old to say.
+pub fn fork_status() -> Option<c_int> {
+    Verbs::bind().ok()?;
+    let file = stand_in().unwrap_or_else(|| "libibverbs.so.1".into());
+    // SAFETY: this is the library that was just bound, and the function's C signature.
+    unsafe {
+        let library = Library::open(Some(file), RTLD_NOW | RTLD_LOCAL).ok()?;
+        Some(library.get::<unsafe extern "C" fn() -> c_int>("ibv_is_fork_initialized").ok()?())
     }
 }
 

@@ -12,12 +12,14 @@ mod cq;
 mod device;
 mod discovery;
 mod domain;
+mod event;
 mod factory;
 pub(crate) mod gid;
 mod inline;
 mod library;
 mod memory;
 mod multicast;
+mod observer;
 mod owned;
 mod port;
 mod qp;
@@ -29,6 +31,9 @@ mod xrc;
 use std::sync::Arc;
 
 pub(crate) use cq::VerbsCq;
+pub use discovery::kernel_devices;
+pub use library::fork_status;
+pub use observer::{DeviceFacts, GidFacts, Observer, PortFacts, observe};
 
 use crate::device::{Device, DeviceError, Result};
 

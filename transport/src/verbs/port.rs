@@ -65,12 +65,10 @@ impl Port {
                     format!("MTU code {} is unknown", attr.active_mtu),
                 )
             })?;
-        let (link_layer, lid) = match attr.link_layer {
-            IBV_LINK_LAYER_ETHERNET => (LinkLayer::Ethernet, Lid(0)),
-            _ => (LinkLayer::InfiniBand, Lid(attr.lid)),
-        };
+        let link_layer = link_layer(&attr);
+        let lid = Lid(if link_layer == LinkLayer::InfiniBand { attr.lid } else { 0 });
         let entry = self
-            .choose_gid(adapter, attr.gid_tbl_len, link_layer, near)
+            .choose_gid(adapter, &attr, near)
             .map_err(|cause| DeviceError::new(libc::EADDRNOTAVAIL, action(), cause))?;
         Ok(LocalPort {
             address: Address {
@@ -93,26 +91,30 @@ impl Port {
     fn choose_gid(
         &self,
         adapter: &Adapter,
-        slots: i32,
-        link_layer: LinkLayer,
+        attr: &ibv_port_attr,
         near: Option<IpAddr>,
     ) -> Result<Entry, String> {
-        let mut table = self.gids.lock();
+        let (mut table, link_layer) = (self.gids.lock(), link_layer(attr));
         if let Ok(entry) = gid::choose(&table, link_layer, near, self.wanted_gid_index)
             && self.gid_at(adapter, entry.index) == Some(entry.gid)
         {
             return Ok(entry);
         }
+        *table = self.gid_table(adapter, attr);
+        gid::choose(&table, link_layer, near, self.wanted_gid_index)
+    }
+
+    pub fn gid_table(&self, adapter: &Adapter, attr: &ibv_port_attr) -> Vec<Entry> {
+        let link_layer = link_layer(attr);
         // A route names its source by one byte, so later slots are of no use.
-        *table = (0..=u8::MAX)
-            .take_while(|&index| i32::from(index) < slots)
+        (0..=u8::MAX)
+            .take_while(|&index| i32::from(index) < attr.gid_tbl_len)
             .filter_map(|index| {
                 let gid = self.gid_at(adapter, index)?;
                 let roce_v1 = link_layer == LinkLayer::Ethernet && self.is_v1(adapter, index);
                 Some(Entry { index, gid, roce_v1 })
             })
-            .collect();
-        gid::choose(&table, link_layer, near, self.wanted_gid_index)
+            .collect()
     }
 
     fn gid_at(&self, adapter: &Adapter, index: u8) -> Option<Gid> {
@@ -159,6 +161,13 @@ impl Port {
             port_num: self.number,
             ..Default::default()
         }
+    }
+}
+
+fn link_layer(attr: &ibv_port_attr) -> LinkLayer {
+    match attr.link_layer {
+        IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
+        _ => LinkLayer::InfiniBand,
     }
 }
 

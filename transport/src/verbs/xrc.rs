@@ -21,6 +21,11 @@ pub(super) struct Xrc {
 }
 
 impl Xrc {
+    /// `None` unless both the device and its provider have XRC.
+    pub fn offered(adapter: &Adapter, attr: &ibv_device_attr) -> Option<Self> {
+        Self::find(adapter).filter(|_| attr.device_cap_flags & IBV_DEVICE_XRC != 0)
+    }
+
     /// Reads the extended table that lies just before the context, if it has every entry needed.
     pub fn find(adapter: &Adapter) -> Option<Self> {
         const NEEDED: usize = size_of::<verbs_context>() - offset_of!(verbs_context, create_qp_ex);

@@ -22,6 +22,7 @@ constants! {
         IBV_PORT_INIT = 2,
         IBV_PORT_ARMED = 3,
         IBV_PORT_ACTIVE = 4,
+        IBV_PORT_ACTIVE_DEFER = 5,
     }
     u8 {
         IBV_LINK_LAYER_INFINIBAND = 1,
