@@ -15,10 +15,12 @@
 
 mod inventory;
 mod survey;
+mod watch;
 
 pub use inventory::{Device, Gid, GidKind, Guid, Inventory, Limits, LinkLayer, PKey, Port};
 pub use inventory::{PortState, Problem, ProblemKind};
 pub use survey::Survey;
+pub use watch::Watcher;
 
 fn as_text<S: serde::Serializer>(it: &impl std::fmt::Display, to: S) -> Result<S::Ok, S::Error> {
     to.collect_str(it)

@@ -11,6 +11,7 @@ use crate::wire::control::WorkerIndex;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceEvent {
     device: String,
+    port: Option<u8>,
     worker: Option<WorkerIndex>,
     kind: DeviceEventKind,
     code: Option<u32>,
@@ -35,12 +36,14 @@ pub enum DeviceEventKind {
     RebuildFailed,
     /// A worker can use the device again.
     Rebuilt,
+    /// A [`Watcher`](crate::fabric::Watcher) found a device that is new, or is back.
+    Appeared,
     /// Anything else; [`DeviceEvent::code`] says what.
     Other,
 }
 
 impl DeviceEvent {
-    pub(super) fn reported(device: &str, worker: Option<WorkerIndex>, event: EventKind) -> Self {
+    pub(crate) fn reported(device: &str, worker: Option<WorkerIndex>, event: EventKind) -> Self {
         use EventKind::{CqError, DeviceFatal, GidChange, LidChange, PkeyChange, SrqError};
         use EventKind::{PortActive, PortError, QpAccessError, QpFatal, QpRequestError};
         let kind = match event {
@@ -54,18 +57,29 @@ impl DeviceEvent {
         Self { code: Some(event.code()), ..Self::new(device, worker, kind, event) }
     }
 
-    pub(super) fn new(
+    pub(crate) fn new(
         device: &str,
         worker: Option<WorkerIndex>,
         kind: DeviceEventKind,
         meaning: impl ToString,
     ) -> Self {
-        Self { device: device.to_owned(), worker, kind, code: None, meaning: meaning.to_string() }
+        let (device, meaning) = (device.to_owned(), meaning.to_string());
+        Self { device, port: None, worker, kind, code: None, meaning }
+    }
+
+    pub(crate) fn on_port(self, number: u8) -> Self {
+        Self { port: Some(number), ..self }
     }
 
     /// The device's name. A node uses one port of it.
     pub fn device(&self) -> &str {
         &self.device
+    }
+
+    /// The port that it concerns, counted from 1: for a node, the one that it uses. `None` if a
+    /// [`Watcher`](crate::fabric::Watcher) heard it of the whole device.
+    pub fn port(&self) -> Option<u8> {
+        self.port
     }
 
     /// The [index](crate::Worker::index) of the one worker that it concerns. `None` if every
@@ -83,10 +97,50 @@ impl DeviceEvent {
     pub fn code(&self) -> Option<u32> {
         self.code
     }
+
+    /// Its `ibv_event_type` without the prefix, such as `PORT_ERR`. What the device did not raise
+    /// is `FAILED`, `REBUILD_FAILED`, `REBUILT` or `APPEARED`.
+    pub fn name(&self) -> &'static str {
+        const BY_CODE: &str = "CQ_ERR QP_FATAL QP_REQ_ERR QP_ACCESS_ERR COMM_EST SQ_DRAINED \
+            PATH_MIG PATH_MIG_ERR DEVICE_FATAL PORT_ACTIVE PORT_ERR LID_CHANGE PKEY_CHANGE \
+            SM_CHANGE SRQ_ERR SRQ_LIMIT_REACHED QP_LAST_WQE_REACHED CLIENT_REREGISTER GID_CHANGE \
+            WQ_FATAL DEVICE_SPEED_CHANGE";
+        match (self.code, self.kind) {
+            (Some(code), _) => BY_CODE.split(' ').nth(code as usize).unwrap_or("UNKNOWN"),
+            (None, DeviceEventKind::Failed) => "FAILED",
+            (None, DeviceEventKind::RebuildFailed) => "REBUILD_FAILED",
+            (None, DeviceEventKind::Rebuilt) => "REBUILT",
+            (None, DeviceEventKind::Appeared) => "APPEARED",
+            (None, _) => "UNKNOWN",
+        }
+    }
+
+    /// What happened, for people.
+    pub fn meaning(&self) -> &str {
+        &self.meaning
+    }
 }
 
 impl fmt::Display for DeviceEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.device, self.meaning)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use verbline_transport::verbs::abi;
+
+    use super::*;
+
+    #[test]
+    fn events_are_named_as_the_c_header_names_them() {
+        let events = abi::facts().filter_map(|(name, code)| {
+            Some((name.strip_prefix("IBV_EVENT_")?, EventKind::from_code(*code as u32)))
+        });
+        let (expected, named): (Vec<_>, Vec<_>) = events
+            .map(|(name, kind)| (name, DeviceEvent::reported("rxe0", None, kind).name()))
+            .unzip();
+        assert_eq!((named.len(), named), (20, expected));
     }
 }

@@ -53,7 +53,7 @@ pub struct GidFacts {
 }
 
 /// Opens each device whose name is `wanted`. The error says why libibverbs lists none at all.
-pub fn observe(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Result<Observer>)>> {
+pub fn observe(mut wanted: impl FnMut(&str) -> bool) -> Result<Vec<(String, Result<Observer>)>> {
     let verbs = Verbs::bind()?;
     let list = DeviceList::get(verbs)?;
     let found = list.devices();
