@@ -1,5 +1,6 @@
 //! Settings, and starting a node with them.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,12 +10,15 @@ use crate::admission::Hook;
 use crate::control::ports::open_device;
 use crate::control::thread::ControlThread;
 use crate::environment::System;
-use crate::settings::Settings;
+use crate::settings::{Settings, Variable};
 use crate::{Applicant, Error, PollMode, SharedKey, Transport};
 
 /// Settings for a node: its workers, and the one sleeping thread that sets up their connections.
 ///
 /// Any timeout may be [`Duration::MAX`], to turn it off.
+///
+/// When the node starts, an operator's [`VERBLINE_*` variables](Self::environment) override what
+/// was set here, and then all settings are checked together.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder<Threads = ()> {
@@ -23,6 +27,32 @@ pub struct Builder<Threads = ()> {
 }
 
 impl<Threads> Builder<Threads> {
+    /// Reads the `VERBLINE_*` variables from these names and values, in place of the process's
+    /// environment. With none, the program's settings stand.
+    ///
+    /// A variable beats the method that it stands for, in whichever order they are called, but it
+    /// can neither replace nor lift a [key](Self::key). A bad value or a likely misspelt name stops
+    /// the node from starting. A simulated node reads no variables.
+    ///
+    /// ```
+    /// use verbline::{PollMode, Worker};
+    ///
+    /// let builder = Worker::builder().poll_mode(PollMode::Busy);
+    /// let worker = builder.clone().environment([("VERBLINE_POLL", "event")]).build()?;
+    /// assert_eq!(worker.poll_mode(), PollMode::Event);
+    ///
+    /// let all_but_one = std::env::vars_os().filter(|(name, _)| name != "VERBLINE_POLL");
+    /// assert_eq!(builder.environment(all_but_one).build()?.poll_mode(), PollMode::Busy);
+    /// # Ok::<(), verbline::Error>(())
+    /// ```
+    pub fn environment(
+        mut self,
+        variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
+    ) -> Self {
+        self.settings.variables = Some(Variable::among(variables));
+        self
+    }
+
     /// What peers see as [`peer_name`](crate::ConnectionInfo::peer_name): up to 200 bytes.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.settings.name = Some(name.into());
@@ -214,7 +244,7 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// If a setting is invalid, or a transport or device that was named cannot be used.
+    /// If a setting or a variable is invalid, or a transport or device that was named cannot be used.
     pub fn build(self) -> Result<Worker, Error> {
         Ok(self.build_many(1)?.remove(0))
     }
@@ -226,9 +256,22 @@ impl Builder {
     ///
     /// As for [`build`](Self::build).
     pub fn build_many(self, count: usize) -> Result<Vec<Worker>, Error> {
-        let parts = Parts::open(self.settings, count, Arc::new(System), open_device)?;
+        let parts = Parts::open(self.settings.overridden()?, count, Arc::new(System), open_device)?;
         parts.into_workers(|commons, ports| {
             ControlThread::start(commons, ports).map(|(control, thread)| (control, Some(thread)))
         })
+    }
+}
+
+impl Worker {
+    /// How it waits: as its builder said, unless `VERBLINE_POLL` overrode that.
+    pub fn poll_mode(&self) -> PollMode {
+        self.settings.poll_mode
+    }
+
+    /// Whether it [packs](Builder::packing): as its builder said, unless `VERBLINE_PACKING`
+    /// overrode that.
+    pub fn packing(&self) -> bool {
+        self.settings.packing
     }
 }

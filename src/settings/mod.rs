@@ -1,5 +1,8 @@
 //! The choices that a program makes about a node and about each connection.
 
+mod text;
+mod variables;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -7,6 +10,7 @@ use std::time::Duration;
 use verbline_transport::soft::tcp;
 use verbline_transport::{queue, verbs};
 
+pub(crate) use self::variables::Variable;
 use crate::admission::Hook;
 use crate::wire::name::Name;
 use crate::{Error, ErrorKind, SharedKey};
@@ -134,7 +138,11 @@ impl ConnectOptions {
 /// A node's settings. [`Builder`](crate::Builder) documents each.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    /// Those to read in place of the process's.
+    pub variables: Option<Vec<Variable>>,
     pub transport: Option<Transport>,
+    /// The operator's choice, for connections that are made without options.
+    pub qp: Option<QpKind>,
     pub verbs: verbs::Options,
     pub tcp: tcp::Options,
     pub poll_mode: PollMode,
@@ -162,7 +170,9 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            variables: None,
             transport: None,
+            qp: None,
             verbs: verbs::Options::default(),
             tcp: tcp::Options::default(),
             poll_mode: PollMode::default(),
@@ -191,8 +201,12 @@ impl Default for Settings {
 
 impl Settings {
     pub const MAX_CONNECTIONS: usize = 1 << 20;
+    const MAX_MESSAGE_LEN: usize = u32::MAX as usize;
+    const MAX_CALLS: usize = u32::MAX as usize;
+    const MAX_WINDOW: usize = 1 << 30;
     pub const LEAST_WINDOW: usize = 2;
     pub const MAX_WORKERS: usize = 250;
+    const SHORTEST_WAIT: Duration = Duration::from_millis(1);
     /// As good as for ever, yet safe to add to any instant.
     pub const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
@@ -200,12 +214,12 @@ impl Settings {
         let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
         for (name, value, most) in [
             ("the number of workers", workers, Self::MAX_WORKERS),
-            ("`max_message_len`", self.max_message_len, u32::MAX as usize),
+            ("`max_message_len`", self.max_message_len, Self::MAX_MESSAGE_LEN),
             ("`max_connections`", self.max_connections, Self::MAX_CONNECTIONS),
             ("`max_connections_per_peer`", self.connections_per_peer(), Self::MAX_CONNECTIONS),
             ("`max_peers`", self.max_peers, Self::MAX_CONNECTIONS),
-            ("`max_calls`", self.max_calls, u32::MAX as usize),
-            ("`stream_window`", self.stream_window, 1 << 30),
+            ("`max_calls`", self.max_calls, Self::MAX_CALLS),
+            ("`stream_window`", self.stream_window, Self::MAX_WINDOW),
         ] {
             if !(1..=most).contains(&value) {
                 return invalid(format!("{name} is {value}; it must be from 1 to {most}"));
@@ -217,7 +231,7 @@ impl Settings {
             ("stall_timeout", &mut self.stall_timeout),
             ("idle_after", &mut self.idle_after),
         ] {
-            if *wait < Duration::from_millis(1) {
+            if *wait < Self::SHORTEST_WAIT {
                 return invalid(format!("`{name}` is {wait:?}; it must be at least 1 ms"));
             }
             *wait = Self::LONGEST_WAIT.min(*wait);
