@@ -9,7 +9,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use verbline_transport::device::{Address, AsyncEvent, EventContext, Gid, QpNumber, QueuePair};
+use verbline_transport::device::{Address, AsyncEvent, EventContext, Gid, Mtu};
+use verbline_transport::device::{QpNumber, QueuePair};
 use verbline_transport::queue::{Ah, Destination, Qp, Queue, Srq};
 use verbline_transport::{Mailbox, Signal};
 
@@ -251,4 +252,7 @@ pub struct ConnectionInfo {
     pub skipped: Vec<(Transport, String)>,
     /// On RDMA, ours and then the peer's.
     pub(crate) gids: Option<[Gid; 2]>,
+    /// On RDMA's RC and UD, the MTU of our port and then of the peer's.
+    #[allow(dead_code)]
+    pub(crate) mtus: Option<[Mtu; 2]>,
 }

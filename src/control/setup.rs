@@ -10,7 +10,7 @@
 //! ```
 
 use verbline_transport::device::{LocalPort, Psn};
-use verbline_transport::queue::{BUFFER_LEN, Destination};
+use verbline_transport::queue::{BUFFER_LEN, Destination, QpEnd};
 
 use super::Control;
 use super::connections::{Connection, Role, Stage};
@@ -171,8 +171,13 @@ impl Control {
             }
         };
         let gids = peer_address.map(|peer| [lease.local.address.gid, peer.gid]);
+        let mtus = match peer.queues {
+            Queues::Rc(QpEnd { mtu, .. }) | Queues::Ud { mtu, .. } => Some([lease.local.mtu, mtu]),
+            Queues::Xrc { .. } => None,
+        };
         let info = ConnectionInfo {
             transport,
+            mtus: mtus.filter(|_| transport == Transport::Rdma),
             gids: gids.filter(|_| transport == Transport::Rdma),
             qp: kind,
             peer: ends.peer,

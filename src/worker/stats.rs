@@ -1,9 +1,13 @@
 //! A snapshot of a worker's resources and counters.
 
+use serde::{Deserialize, Serialize};
+
 use super::Worker;
 
 /// Where a worker's resources are, and what it has counted, over all its devices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// [`Worker::metrics`] adds each peer's and topic's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Connections, from the request to the `Closed` event.
@@ -45,12 +49,17 @@ pub struct Stats {
     pub written_bytes: u64,
     /// UD packets sent again.
     pub retransmissions: u64,
+    /// Sends that found no receive buffer at the peer, on the software device. An adapter retries
+    /// without telling the program, and counts only for its whole port.
+    pub rnr_retries: u64,
     /// Work requests that ended without success.
     pub flushed_sends: u64,
     /// Completions that named no live request, and were dropped.
     pub stale_completions: u64,
     /// Packets that belonged to no connection or came from the wrong place, and were dropped.
     pub stray_packets: u64,
+    /// Connections that ended before they were up.
+    pub failed_connects: u64,
 }
 
 impl Worker {

@@ -13,12 +13,12 @@ use crate::device::{DeviceError, DeviceInfo, Result};
 /// What a worker gets when nothing limits it.
 const AMPLE_PER_WORKER: usize = 256 << 20;
 /// The least that one worker's queue runs in.
-const LEAST_PER_WORKER: usize = 768 << 10;
+pub const LEAST_PER_WORKER: usize = 768 << 10;
 
 /// What pools leave for transfers: a 1 MiB exposure and a 1 MiB sink, on any page boundaries.
 const HEADROOM: usize = (2 << 20) + (128 << 10);
 /// Under a lower limit than this, pools need it all.
-const LEAST_WITH_HEADROOM: usize = 8 << 20;
+pub const LEAST_WITH_HEADROOM: usize = 8 << 20;
 
 /// What mlx5 pins for each entry of each kind of ring, before rounding up to a power of two.
 pub(super) const CQ_ENTRY_BYTES: usize = 64;
@@ -253,9 +253,15 @@ impl Drop for Charge {
     }
 }
 
-fn lockable_bytes() -> Option<usize> {
-    let exempt =
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+/// The locked-memory limit, if it binds this process.
+pub fn lockable_bytes() -> Option<usize> {
+    // The capability counts only in the first user namespace, which maps every id to itself.
+    let is_contained = || {
+        let map = std::fs::read_to_string("/proc/self/uid_map");
+        map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+    };
+    let exempt = capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK) && !is_contained());
     let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt)?;
     usize::try_from(limit).ok()
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::budget::CQ_ENTRY_BYTES;
-pub use self::budget::{Budget, Plan};
+pub use self::budget::{Budget, LEAST_PER_WORKER, LEAST_WITH_HEADROOM, Plan, lockable_bytes};
 use self::context::{Context, ContextTable, Key, Kind};
 pub use self::datagram::{Datagram, Source};
 pub use self::exposure::Exposure;

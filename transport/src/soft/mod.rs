@@ -4,6 +4,7 @@
 //! behaviour lives in that engine; a link only carries packets and verdicts between two engines.
 
 mod adapter;
+mod credentials;
 mod device;
 mod engine;
 #[cfg(all(test, not(loom)))]
@@ -24,4 +25,5 @@ pub mod sim;
 pub mod tcp;
 mod timer;
 
+pub use credentials::Credentials;
 pub(crate) use engine::Engine;

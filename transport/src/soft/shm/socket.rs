@@ -6,13 +6,15 @@
 use std::fmt::Display;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{ReturnFlags, SocketFlags, SocketType};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 use rustix::process::geteuid;
+
+use crate::soft::Credentials;
 
 const MAX_FILES: usize = 3;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -80,16 +82,7 @@ impl Socket {
     }
 
     fn of_same_user(descriptor: OwnedFd) -> io::Result<Self> {
-        // Not through rustix, whose type cannot hold the zero of another PID namespace.
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let (socket, mut len) = (descriptor.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-        let place = (&raw mut peer).cast();
-        // SAFETY: the kernel writes at most `len` bytes, and any are a valid `ucred`.
-        if unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len) }
-            != 0
-        {
-            return Err(io::Error::last_os_error());
-        }
+        let peer = Credentials::of_peer(descriptor.as_fd())?;
         if peer.uid != geteuid().as_raw() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
