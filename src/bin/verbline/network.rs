@@ -1,5 +1,7 @@
 //! The options that every command with a connection shares.
 
+use std::env;
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
@@ -7,6 +9,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use verbline::{Builder, ConnectOptions, PollMode, QpKind, SharedKey, Transport, Worker};
 
 use crate::failure::Result;
+use crate::units::parse_device;
 
 /// What a listener writes to stderr before its address.
 pub const LISTENING: &str = "listening on ";
@@ -14,13 +17,13 @@ pub const LISTENING: &str = "listening on ";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Network")]
 pub struct NetworkArgs {
-    /// What carries the messages; auto tries shm, then rdma, then tcp
-    #[arg(long, default_value = "auto", value_parser = transport_parser())]
-    transport: TransportChoice,
+    /// What carries the messages; auto tries shm, then rdma, then tcp [default: auto]
+    #[arg(long, value_parser = transport_parser())]
+    transport: Option<TransportChoice>,
 
-    /// The kind of queue pair, which the connecting side chooses
-    #[arg(long, value_enum, default_value = "rc")]
-    qp: QpChoice,
+    /// The kind of queue pair, which the connecting side chooses [default: rc]
+    #[arg(long, value_enum)]
+    qp: Option<QpChoice>,
 
     /// How this process waits for messages [default: adaptive, or busy for bench]
     #[arg(long, value_enum)]
@@ -28,7 +31,7 @@ pub struct NetworkArgs {
 
     /// The RDMA device [default: the first with an active port]
     #[arg(long, value_name = "NAME[:PORT]", value_parser = parse_device)]
-    device: Option<Device>,
+    device: Option<(String, Option<u8>)>,
 
     /// The entry of the port's GID table [default: chosen by address]
     #[arg(long, value_name = "N")]
@@ -48,7 +51,7 @@ pub struct NetworkArgs {
 
     /// Give each message a work request of its own
     #[arg(long)]
-    pub no_packing: bool,
+    no_packing: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,12 +71,6 @@ enum PollChoice {
     Event,
 }
 
-#[derive(Clone)]
-struct Device {
-    name: String,
-    port: Option<u8>,
-}
-
 impl NetworkArgs {
     /// The mode that was asked for, if any. Each command has a default of its own.
     pub fn poll_mode(&self) -> Option<PollMode> {
@@ -84,14 +81,17 @@ impl NetworkArgs {
         })
     }
 
+    /// A flag beats its variable, which beats `poll` and whatever else a command sets.
     pub fn builder(&self, poll: PollMode) -> Result<Builder> {
-        let mut builder = Worker::builder().poll_mode(poll).packing(!self.no_packing);
-        if let Some(transport) = self.transport.0 {
+        let variables = env::vars_os().filter(|(name, value)| !self.overrules(name, value));
+        let mut builder = Worker::builder().environment(variables);
+        builder = builder.poll_mode(poll).packing(!self.no_packing);
+        if let Some(TransportChoice(Some(transport))) = self.transport {
             builder = builder.transport(transport);
         }
-        if let Some(device) = &self.device {
-            builder = builder.device(device.name.as_str());
-            if let Some(port) = device.port {
+        if let Some((name, port)) = &self.device {
+            builder = builder.device(name);
+            if let Some(port) = *port {
                 builder = builder.port(port);
             }
         }
@@ -107,8 +107,26 @@ impl NetworkArgs {
         Ok(if self.no_auth { builder.no_auth() } else { builder })
     }
 
+    fn overrules(&self, variable: &OsStr, value: &OsStr) -> bool {
+        let names_hardware = self.device.is_some() || self.gid_index.is_some();
+        let bars_rdma = || ["shm", "tcp"].iter().any(|name| value.eq_ignore_ascii_case(name));
+        match variable.to_str().and_then(|name| name.strip_prefix("VERBLINE_")) {
+            Some("TRANSPORT") => self.transport.is_some() || (names_hardware && bars_rdma()),
+            Some("QP") => self.qp.is_some(),
+            Some("POLL") => self.poll.is_some(),
+            Some("DEVICE") => self.device.is_some(),
+            Some("GID_INDEX") => self.gid_index.is_some(),
+            Some("DATA_PORT") => self.data_port.is_some(),
+            Some("KEY_FILE" | "NO_AUTH") => self.key_file.is_some() || self.no_auth,
+            Some("PACKING") => self.no_packing,
+            _ => false,
+        }
+    }
+
     pub fn connect_options(&self) -> ConnectOptions {
-        ConnectOptions::new().qp(match self.qp {
+        // Had the variable a bad value, no worker would have been built.
+        let variable = || QpChoice::from_str(env::var("VERBLINE_QP").ok()?.trim(), true).ok();
+        ConnectOptions::new().qp(match self.qp.or_else(variable).unwrap_or(QpChoice::Rc) {
             QpChoice::Rc => QpKind::Rc,
             QpChoice::Ud => QpKind::Ud,
             QpChoice::Xrc => QpKind::Xrc,
@@ -121,14 +139,6 @@ fn transport_parser() -> impl TypedValueParser<Value = TransportChoice> {
         let named = [Transport::Rdma, Transport::Shm, Transport::Tcp];
         TransportChoice(named.into_iter().find(|transport| transport.to_string() == name))
     })
-}
-
-fn parse_device(text: &str) -> Result<Device, &'static str> {
-    let (name, port) = text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port)));
-    match port.map(str::parse).transpose() {
-        Ok(port) if !name.is_empty() && port != Some(0) => Ok(Device { name: name.into(), port }),
-        _ => Err("expected a name and perhaps a port from 1 to 255, such as mlx5_0 or mlx5_0:1"),
-    }
 }
 
 /// Checks the shape of `HOST:PORT`, leaving the name to be looked up later.

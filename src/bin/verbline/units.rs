@@ -1,37 +1,13 @@
 //! Quantities as people write and read them.
 
-use std::time::Duration;
+#[path = "../../settings/text.rs"]
+mod text;
+
+pub use text::{parse_bytes, parse_device, parse_duration};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
-
-/// Reads a number of bytes such as `32`, `4KiB` or `1MB`.
-pub fn parse_bytes(text: &str) -> Result<usize, String> {
-    let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let scale = match unit.trim_start().to_ascii_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(KIB),
-        "m" | "mib" => Some(MIB),
-        "g" | "gib" => Some(GIB),
-        "kb" => Some(1_000),
-        "mb" => Some(1_000_000),
-        "gb" => Some(1_000_000_000),
-        _ => None,
-    };
-    let Some(scale) = scale.filter(|_| !number.is_empty()) else {
-        return Err("expected a whole number of bytes, such as 32, 4KiB or 1MiB".into());
-    };
-    let bytes = number.parse().ok().and_then(|number: usize| number.checked_mul(scale));
-    bytes.ok_or_else(|| "the number is too large".into())
-}
-
-/// Reads a time such as `500ms` or `2s`.
-pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let duration = humantime::parse_duration(text).ok().filter(|duration| !duration.is_zero());
-    duration.ok_or("expected a time above zero with its unit, such as 500ms, 2s or 1m")
-}
 
 /// An exact size, in the largest unit that divides it.
 pub fn bytes(size: usize) -> String {
