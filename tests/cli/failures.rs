@@ -34,7 +34,6 @@ fn bad_usage_exits_with_2_and_names_the_mistake() {
         ("rate --listen 127.0.0.1:0 --connect 127.0.0.1:0", "cannot be used with"),
         ("rate --no-auth --key-file key", "cannot be used with"),
         ("rate --hgrm out.hgrm", "bench latency"),
-        ("bandwidth --plot out.svg", "--plot needs timed messages"),
         ("rpc --window 4097", "at most 4096 calls"),
     ];
     for (arguments, words) in cases {

@@ -56,7 +56,18 @@ fn the_plot_has_the_setting_and_names_each_size() {
     let lines = run(command(arguments).current_dir(&directory)).success();
     let svg = fs::read_to_string(directory.join("out.svg")).unwrap();
     assert!(svg.starts_with("<svg") && svg.trim_end().ends_with("</svg>"), "{svg}");
-    for text in [&lines[0], "8 B", "4 KiB", "99%"] {
+    for text in [&lines[0], "transport shm", "8 B", "4 KiB", "99%", "Latency by size", "p99.9"] {
+        assert!(svg.contains(text), "no {text} in {svg}");
+    }
+}
+
+#[test]
+fn a_stream_is_plotted_by_size_and_names_its_transport() {
+    let directory = scratch("stream-plot");
+    let arguments = "bandwidth --size 4KiB,0,8 --count 50 --transport tcp --plot out.svg";
+    run(command(arguments).current_dir(&directory)).success();
+    let svg = fs::read_to_string(directory.join("out.svg")).unwrap();
+    for text in ["transport tcp", "Bandwidth by size", "Message rate by size", "0 B", "4 KiB"] {
         assert!(svg.contains(text), "no {text} in {svg}");
     }
 }
@@ -113,6 +124,7 @@ fn each_size_gets_an_hgrm_file_with_all_its_samples() {
     assert_eq!(rows.len(), 2);
     for row in rows {
         let text = fs::read_to_string(directory.join(format!("out.{}.hgrm", row["size"]))).unwrap();
+        assert!(text.lines().any(|line| line.starts_with('#') && line.contains("transport shm")));
         let last = text.lines().rfind(|line| !line.starts_with('#')).unwrap();
         let last: Vec<f64> = last.split_whitespace().map(|cell| cell.parse().unwrap()).collect();
         assert_close(last[0] * 1e3, number(&row, "max_ns"));

@@ -84,7 +84,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     hgrm: Option<PathBuf>,
 
-    /// Draw latency by percentile, with a line for each size
+    /// Draw latency by percentile and by size, or a stream's bandwidth and rate by size
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
 
@@ -102,7 +102,7 @@ struct Cores {
     listener: usize,
 }
 
-/// Where this process runs and how it waits.
+/// Where this process runs, and how it waits unless `VERBLINE_POLL` says otherwise.
 #[derive(Clone, Copy)]
 pub struct Placement {
     pub core: usize,
@@ -111,11 +111,9 @@ pub struct Placement {
 
 impl Args {
     pub fn check(&self) -> Result<()> {
-        for (option, file) in [("--hgrm", &self.hgrm), ("--plot", &self.plot)] {
-            if file.is_some() && !self.test.is_timed() {
-                let remedy = "use it with `bench latency`, `rpc` or `pubsub`";
-                return Err(Failure::usage(format!("{option} needs timed messages; {remedy}")));
-            }
+        if self.hgrm.is_some() && !self.test.is_timed() {
+            let remedy = "use it with `bench latency`, `rpc` or `pubsub`";
+            return Err(Failure::usage(format!("--hgrm needs timed messages; {remedy}")));
         }
         if self.test == Test::Rpc && self.window > Some(Calls::MAX_WINDOW) {
             let cause = format!("a connection has at most {} calls in flight", Calls::MAX_WINDOW);

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use verbline::{PollMode, Worker};
+use verbline::Worker;
 
 use super::args::{Args, Placement};
 use super::child::Child;
@@ -14,6 +14,7 @@ use super::plot::Plot;
 use super::report::Report;
 use super::{hgrm, idle};
 use crate::failure::{Failure, Result, note};
+use crate::units;
 
 pub fn run(args: &Args, placement: Placement) -> Result<()> {
     let idle_workers = args.connections.min(idle::MAX_WORKERS) as usize;
@@ -27,7 +28,7 @@ pub fn run(args: &Args, placement: Placement) -> Result<()> {
     worker.pin(placement.core)?;
     let mut link = Link::connect(worker, &address, args.network.connect_options())?;
 
-    let outcome = converse(&mut link, &mut workers, args, &address, placement.poll);
+    let outcome = converse(&mut link, &mut workers, args, &address);
     match &outcome {
         Ok(()) => link.close(),
         Err(failure) => link.give_up(failure),
@@ -47,7 +48,6 @@ fn converse(
     idle_workers: &mut [Worker],
     args: &Args,
     address: &str,
-    poll: PollMode,
 ) -> Result<()> {
     // Also the first word, by which the listener knows the measured connection.
     idle::check(0, link)?;
@@ -56,19 +56,20 @@ fn converse(
     for (transport, why) in &connection.skipped {
         note(format_args!("skipped {transport}: {why}"));
     }
-    let mut report = Report::new(args, connection, poll);
+    let mut report = Report::new(args, connection, &link.worker);
     idle::connect(idle_workers, args.connections, address, &args.network, link)?;
 
     let plot_file = args.plot.clone().map(ResultFile::create).transpose()?;
     let mut plot = Plot::new(report.heading());
     for &size in args.sizes() {
         let hgrm = args.hgrm_path(size).map(ResultFile::create).transpose()?;
-        let measurement = measure(link, args, poll, size)?;
+        let measurement = measure(link, args, size)?;
         idle::check(args.connections, link)?;
         if let Some(latency) = &measurement.latency {
-            hgrm.map_or(Ok(()), |file| file.write(|out| hgrm::write(out, latency)))?;
-            plot.add(size, latency);
+            let title = format!("{}, size {}", report.heading(), units::bytes(size));
+            hgrm.map_or(Ok(()), |file| file.write(|out| hgrm::write(out, &title, latency)))?;
         }
+        plot.add(&measurement);
         match report.print(&measurement) {
             Ok(()) => {}
             // The reader has all that it wants.

@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 
 const TICKS_PER_HALVING: u32 = 5;
 
-pub fn write(out: &mut dyn Write, nanos: &Histogram<u64>) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, title: &str, nanos: &Histogram<u64>) -> io::Result<()> {
     writeln!(out, "{:>12} {:>14} {:>10} 1/(1-Percentile)\n", "Value", "Percentile", "TotalCount")?;
     let mut total = 0;
     for step in nanos.iter_quantiles(TICKS_PER_HALVING) {
@@ -22,5 +22,6 @@ pub fn write(out: &mut dyn Write, nanos: &Histogram<u64>) -> io::Result<()> {
     let (mean, deviation, max) =
         (nanos.mean() / 1e3, nanos.stdev() / 1e3, nanos.max() as f64 / 1e3);
     writeln!(out, "#[Mean    = {mean:12.3}, StdDeviation   = {deviation:12.3}]")?;
-    writeln!(out, "#[Max     = {max:12.3}, Total count    = {total:12}]")
+    writeln!(out, "#[Max     = {max:12.3}, Total count    = {total:12}]")?;
+    writeln!(out, "#[{title}; values in microseconds]")
 }

@@ -21,7 +21,7 @@ pub fn run(args: &Args, address: &str, placement: Placement) -> Result<()> {
     if let Some(parent) = args.parent {
         child::die_with(parent)?;
     }
-    let mut worker = args.network.builder(placement.poll)?.build()?;
+    let mut worker = args.network.builder(placement.poll)?.inspect(true).build()?;
     worker.serve(METHOD)?;
     let address = worker.listen(address)?;
     worker.pin(placement.core)?;

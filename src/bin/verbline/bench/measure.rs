@@ -41,6 +41,16 @@ pub struct Measurement {
     pub latency: Option<Histogram<u64>>,
 }
 
+impl Measurement {
+    pub fn messages_per_sec(&self) -> f64 {
+        self.count as f64 / self.elapsed.as_secs_f64()
+    }
+
+    pub fn bytes_per_sec(&self) -> f64 {
+        self.messages_per_sec() * self.size as f64
+    }
+}
+
 /// A run ends at whichever comes first.
 #[derive(Clone, Copy)]
 struct Limit {
@@ -48,7 +58,7 @@ struct Limit {
     nanos: u64,
 }
 
-pub fn measure(link: &mut Link, args: &Args, poll: PollMode, size: usize) -> Result<Measurement> {
+pub fn measure(link: &mut Link, args: &Args, size: usize) -> Result<Measurement> {
     let answer = match (args.test, args.window()) {
         (Test::Latency, _) => Answer::Each,
         (Test::Rpc, _) => Answer::Reply,
@@ -60,26 +70,20 @@ pub fn measure(link: &mut Link, args: &Args, poll: PollMode, size: usize) -> Res
     link.tell(&Control::Start(plan))?;
     link.begin_size(size);
     match answer {
-        Answer::Reply => measure_on(Calls::new(link.connection()), link, args, poll, plan),
+        Answer::Reply => measure_on(Calls::new(link.connection()), link, args, plan),
         Answer::Publication => {
             let topic = link.exchange_topics(CLIENT_TOPIC, LISTENER_TOPIC)?;
-            measure_on(Publications(topic), link, args, poll, plan)
+            measure_on(Publications(topic), link, args, plan)
         }
         _ if args.test == Test::Bandwidth && size >= Buffers::LEAST_SIZE => {
-            measure_on(Buffers::new(&link.worker, link.connection(), size)?, link, args, poll, plan)
+            measure_on(Buffers::new(&link.worker, link.connection(), size)?, link, args, plan)
         }
-        _ => measure_on(Messages(link.connection()), link, args, poll, plan),
+        _ => measure_on(Messages(link.connection()), link, args, plan),
     }
 }
 
 #[inline(never)]
-fn measure_on(
-    layer: impl Layer,
-    link: &mut Link,
-    args: &Args,
-    poll: PollMode,
-    plan: Plan,
-) -> Result<Measurement> {
+fn measure_on(layer: impl Layer, link: &mut Link, args: &Args, plan: Plan) -> Result<Measurement> {
     link.expect(&Control::Ready)?;
 
     let limit = match (args.count, args.rate) {
@@ -88,7 +92,7 @@ fn measure_on(
         (None, Some(per_sec)) => Limit { count: per_sec, nanos: 10 * SECOND },
         (None, None) => Limit { count: u64::MAX, nanos: SECOND },
     };
-    let mut run = Run::new(layer, plan, args.window(), poll);
+    let mut run = Run::new(layer, plan, args.window(), link.worker.poll_mode());
     run.leg(link, Limit { nanos: WARM_UP, ..limit })?;
     let read_before = bytes_read(link, args)?;
     run.restart(args.rate.map(|per_sec| Schedule { per_sec }));

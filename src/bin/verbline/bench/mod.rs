@@ -2,6 +2,7 @@
 
 mod args;
 mod arrival;
+mod chart;
 mod child;
 mod client;
 mod clock;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
-use verbline::{ConnectionInfo, PollMode};
+use verbline::{ConnectionInfo, Worker};
 
 use super::args::{Args, Test};
 use super::measure::Measurement;
@@ -58,13 +58,13 @@ struct Latency {
 }
 
 impl Report {
-    pub fn new(args: &Args, connection: &ConnectionInfo, poll: PollMode) -> Self {
+    pub fn new(args: &Args, connection: &ConnectionInfo, worker: &Worker) -> Self {
         let setting = Setting {
             test: args.test,
             transport: connection.transport.to_string(),
             qp: connection.qp.to_string(),
-            poll: poll.to_string(),
-            packing: !args.network.no_packing,
+            poll: worker.poll_mode().to_string(),
+            packing: worker.packing(),
             verified: args.verify,
             connections: args.connections,
             window: args.window(),
@@ -114,15 +114,13 @@ impl Setting {
 
 impl<'a> Row<'a> {
     fn new(setting: &'a Setting, measurement: &Measurement) -> Self {
-        let seconds = measurement.elapsed.as_secs_f64();
-        let messages_per_sec = measurement.count as f64 / seconds;
         Self {
             setting,
             size: measurement.size,
             count: measurement.count,
-            seconds,
-            messages_per_sec,
-            bytes_per_sec: messages_per_sec * measurement.size as f64,
+            seconds: measurement.elapsed.as_secs_f64(),
+            messages_per_sec: measurement.messages_per_sec(),
+            bytes_per_sec: measurement.bytes_per_sec(),
             by_read: measurement.by_read,
             latency: measurement.latency.as_ref().map(|nanos| Latency::new(setting.test, nanos)),
         }
