@@ -49,6 +49,11 @@ impl Path<'_> {
                 Err(obstacle) if named.is_some() => {
                     return self.findings.push(Finding { severity: Severity::Fault, ..obstacle });
                 }
+                // Most peers are on other hosts, and that calls for no remedy.
+                Err(obstacle) if transport == Transport::Shm => {
+                    self.findings.push(Finding { remedy: None, ..obstacle });
+                    continue;
+                }
                 Err(obstacle) => {
                     self.findings.push(obstacle);
                     continue;
