@@ -113,8 +113,12 @@ impl Path<'_> {
                 }
                 Err(error) => check.failed("out-of-reach", &error, "use TCP"),
                 Ok(()) if self.options.qp == QpKind::Xrc && !(device.info().xrc && remote.xrc) => {
-                    let whose = if remote.xrc { "this side's" } else { "the peer's" };
-                    check.fault("no-xrc", format_args!("{whose} device has no XRC"), "use RC or UD")
+                    let seen = match (device.info().xrc, remote.xrc) {
+                        (false, false) => "neither device has XRC",
+                        (false, true) => "this side's device has no XRC",
+                        (true, _) => "the peer's device has no XRC",
+                    };
+                    check.fault("no-xrc", seen, "use RC or UD")
                 }
                 Ok(()) => {
                     drop(device);
