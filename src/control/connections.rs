@@ -107,6 +107,7 @@ impl Control {
         let Place { worker, port } = match place {
             Ok(place) => place,
             Err(why) => {
+                self.note_refusal("a connection", self.peer_of(id), &why);
                 let farewell = Farewell::new(why, 0);
                 self.tell(id, &Message::Disconnect { number, farewell });
                 return Ok(());
@@ -337,6 +338,7 @@ impl Control {
             session.accepted.entry(connection.worker).and_modify(|count| *count -= 1);
         }
         if let Some(lease) = connection.lease {
+            self.rc_owners.remove(&lease.qp_serial);
             self.release(lease);
         }
     }

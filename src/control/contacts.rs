@@ -74,7 +74,9 @@ impl Control {
             }
             Err(error) => {
                 // It need not cost the session: the connection that it was for fails by itself.
-                tracing::warn!(%error, "cannot take an invitation");
+                if self.may_warn() {
+                    tracing::warn!(peer = self.peer_of(session).map(display), %error, "cannot take an invitation");
+                }
                 Ok(())
             }
         }

@@ -13,15 +13,12 @@ impl Control {
     pub(super) fn read_device_events(&mut self) {
         for port in (0..self.ports.open.len()).map(PortIndex) {
             while let Ok(device) = self.ports.get(port).device() {
-                let name = &device.info().name;
                 let event = device.next_event().unwrap_or_else(|error| {
-                    tracing::warn!(%error, "a device's events cannot be read");
+                    tracing::warn!(device = device.info().name, %error, "a device's events cannot be read");
                     Some(AsyncEvent { kind: EventKind::DeviceFatal, context: None })
                 });
                 let Some(event) = event else { break };
-                if event.kind != EventKind::LastWqeReached {
-                    tracing::info!(device = name, "{}", event.kind);
-                }
+                self.note_async_event(port, event);
                 self.route_event(port, event);
                 self.react(port, event);
             }

@@ -36,8 +36,9 @@ impl Control {
         let session = self.sessions.get_mut(&connection.session);
         if let Some(choice) = session.and_then(|session| session.choices.get_mut(&connection.kind))
             && choice.port == connection.port
+            && let Some(tried) = self.ports.pass_over(choice, why)
         {
-            self.ports.pass_over(choice, why);
+            self.note_fallback(connection.session, tried, why);
         }
         let options = ConnectOptions {
             qp: connection.kind,

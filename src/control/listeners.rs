@@ -14,7 +14,7 @@ const ACCEPTS_PER_STEP: usize = 64;
 const RETRY_ACCEPT_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Listener {
-    address: SocketAddr,
+    pub address: SocketAddr,
     pub key: ListenerKey,
     /// The first is next in turn.
     workers: Vec<WorkerIndex>,
@@ -55,6 +55,7 @@ impl Control {
                 format!("cannot listen on {address}: {error}; {remedy}"),
             )
         })?;
+        tracing::info!(%address, "listening");
         let key = ListenerKey(self.environment.random());
         self.listeners.insert(id, Listener { address, key, workers: vec![worker], starved: false });
         if self.listeners.len() == 1 {
@@ -107,8 +108,11 @@ impl Control {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    tracing::warn!(address = %listener.address, %error, "cannot accept a session");
                     listener.starved = true;
+                    let address = listener.address;
+                    if self.may_warn() {
+                        tracing::warn!(%address, %error, "cannot accept a session");
+                    }
                     return self.check_within(RETRY_ACCEPT_AFTER);
                 }
             }

@@ -16,6 +16,8 @@ use verbline_transport::{Mailbox, Signal};
 
 use super::Lease;
 use super::datagram::Lookup;
+use super::survey::{Question, Report};
+use crate::inspect::asking::Asker;
 use crate::wire::control::{Farewell, WorkerIndex};
 use crate::wire::packet::Token;
 use crate::wire::region::GrantId;
@@ -111,6 +113,10 @@ pub(crate) enum Request {
     Resolve(Lookup),
     /// Raw datagrams no longer use the UD QP.
     Release(Lease),
+    /// From any thread: ask the workers how they are doing.
+    Survey(Asker),
+    /// The answer to [`Mail::Survey`].
+    Report { worker: WorkerIndex, question: Question, report: Box<Report> },
     /// Destroying a QP can take milliseconds, so workers hand their last reference over.
     Dispose(Box<dyn Send>),
     /// For what must outlive its worker until then.
@@ -174,6 +180,7 @@ pub(crate) enum Mail {
         lookup: Lookup,
         handle: Option<Arc<Ah>>,
     },
+    Survey(Question),
     Device {
         port: PortIndex,
         event: AsyncEvent,

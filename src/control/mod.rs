@@ -12,6 +12,7 @@ mod fallback;
 mod listeners;
 pub(crate) mod mail;
 pub(crate) mod network;
+mod notes;
 pub(crate) mod ports;
 mod queues;
 mod readdress;
@@ -21,11 +22,14 @@ mod room;
 mod session;
 mod sessions;
 mod setup;
+mod snapshot;
+pub(crate) mod survey;
 pub(crate) mod tcp;
 pub(crate) mod thread;
 mod xrc_receivers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -38,14 +42,17 @@ use self::listeners::Listener;
 pub(crate) use self::listeners::too_many_connections;
 use self::mail::{Inbox, Mail, PortIndex, Request, Serial, Serials};
 use self::network::{Network, SocketId};
+use self::notes::Throttle;
 use self::ports::Ports;
 pub(crate) use self::queues::Lease;
 use self::queues::{Place, SharedQp, Sharers, Stock};
 use self::rebuild::Outage;
 use self::session::Session;
 use self::sessions::Route;
+use self::survey::{Respondent, Surveys};
 use self::xrc_receivers::XrcReceiver;
 use crate::environment::Environment;
+use crate::inspect::journal::Journal;
 use crate::settings::Settings;
 use crate::wire::control::{NodeId, WorkerIndex};
 use crate::{Error, QpKind};
@@ -62,6 +69,7 @@ struct WorkerLink {
     stocks: Vec<Stock>,
     connections: usize,
     stopped: bool,
+    respondent: Respondent,
 }
 
 impl WorkerLink {
@@ -78,6 +86,8 @@ pub(crate) struct Commons {
     pub environment: Arc<dyn Environment>,
     pub serials: Arc<Serials>,
     pub requests: Arc<Inbox<Request>>,
+    pub journal: Arc<Journal>,
+    pub missed_publications: Arc<AtomicU64>,
 }
 
 pub(crate) struct Control {
@@ -106,6 +116,8 @@ pub(crate) struct Control {
 
     connections: BTreeMap<Serial, Connection>,
     runnable: BTreeSet<Serial>,
+    /// The connection of each RC QP.
+    rc_owners: BTreeMap<Serial, Serial>,
     shared_qps: BTreeMap<Sharers, SharedQp>,
     lookups: VecDeque<datagram::Lookup>,
     xrc_receivers: BTreeMap<Serial, XrcReceiver>,
@@ -124,6 +136,11 @@ pub(crate) struct Control {
     outranked: BTreeSet<Serial>,
     /// Addresses that were waited for in vain, and until when they are not tried.
     silent: BTreeMap<Gid, (Instant, Error)>,
+
+    journal: Arc<Journal>,
+    missed_publications: Arc<AtomicU64>,
+    throttle: Throttle,
+    surveys: Surveys,
 }
 
 impl Control {
@@ -150,6 +167,7 @@ impl Control {
             unwritten: BTreeSet::new(),
             connections: BTreeMap::new(),
             runnable: BTreeSet::new(),
+            rc_owners: BTreeMap::new(),
             shared_qps: BTreeMap::new(),
             lookups: VecDeque::new(),
             retired_xrc_receivers: Vec::new(),
@@ -162,6 +180,10 @@ impl Control {
             uninformed: BTreeSet::new(),
             outranked: BTreeSet::new(),
             silent: BTreeMap::new(),
+            journal: Arc::clone(&commons.journal),
+            missed_publications: Arc::clone(&commons.missed_publications),
+            throttle: Throttle::default(),
+            surveys: Surveys::default(),
         }
     }
 
@@ -177,7 +199,8 @@ impl Control {
     ) {
         let stocks = suppliers.map(Stock::new).collect();
         let worker = WorkerIndex(self.workers.len() as u16);
-        self.workers.push(WorkerLink { inbox, stocks, connections: 0, stopped: false });
+        let (connections, stopped, respondent) = Default::default();
+        self.workers.push(WorkerLink { inbox, stocks, connections, stopped, respondent });
         self.report_lost_devices(worker);
     }
 
@@ -225,6 +248,7 @@ impl Control {
         }
         self.write_sessions();
         self.answer_one_lookup();
+        self.advance_surveys();
         let busy = !(self.ready.is_empty() && self.runnable.is_empty() && self.requests.is_empty());
         if busy || !self.lookups.is_empty() { Some(self.now) } else { self.next_check }
     }
@@ -252,6 +276,10 @@ impl Control {
                 Request::StopXrcReceiver { port, qp } => self.stop_xrc_receiver(port, qp),
                 Request::Resolve(lookup) => self.lookups.push_back(lookup),
                 Request::Release(lease) => self.release(lease),
+                Request::Survey(asker) => self.on_survey(asker),
+                Request::Report { worker, question, report } => {
+                    self.on_report(worker, question, *report)
+                }
                 Request::Dispose(garbage) => drop(garbage),
                 Request::DisposeAt(end, bequest) => {
                     self.bequests.push((end, bequest));
@@ -265,6 +293,7 @@ impl Control {
         self.check_outages();
         self.check_connections();
         self.check_sessions();
+        self.check_throttle();
         self.ready
             .extend(self.listeners.iter().filter(|(_, each)| each.starved).map(|(&id, _)| id));
         for (_, queue) in &mut self.orphans {

@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, QpKind, Transport};
 
 pub(crate) struct Port {
     pub transport: Transport,
+    /// The device's, as it was when last open.
+    pub(super) name: String,
     /// Or why it is gone.
     device: Result<Arc<dyn Device>, Error>,
     /// It outlives the device, since a stuck worker may still hold what it pinned there.
@@ -30,7 +32,8 @@ pub(crate) struct Port {
 impl Port {
     pub fn new(transport: Transport, device: Arc<dyn Device>, budget: Arc<Budget>) -> Self {
         let usual = device.local_port(None).ok();
-        Self { transport, device: Ok(device), budget, usual, watched: false }
+        let name = device.info().name.clone();
+        Self { transport, name, device: Ok(device), budget, usual, watched: false }
     }
 
     pub fn device(&self) -> Result<&Arc<dyn Device>, Error> {
@@ -179,14 +182,14 @@ impl Ports {
         Err(Error::new(ErrorKind::Unavailable, message))
     }
 
-    /// Moves a choice on to its fallback. Returns whether it had one.
-    pub(super) fn pass_over(&self, choice: &mut Choice, why: &Error) -> bool {
-        let Some(next) = choice.fallback.take() else { return false };
-        let [failed, instead] = [choice.port, next].map(|port| self.get(port).transport);
-        tracing::warn!(%why, "{failed} does not work; using {instead}");
-        choice.skipped.push((failed, format!("it was tried and failed: {why}")));
-        choice.port = next;
-        true
+    /// Moves a choice on to its fallback, if it has one. Returns the old port and the new.
+    pub(super) fn pass_over(&self, choice: &mut Choice, why: &Error) -> Option<[PortIndex; 2]> {
+        let next = choice.fallback.take()?;
+        let failed = std::mem::replace(&mut choice.port, next);
+        choice
+            .skipped
+            .push((self.get(failed).transport, format!("it was tried and failed: {why}")));
+        Some([failed, next])
     }
 
     fn check(

@@ -57,13 +57,13 @@ impl Stock {
 /// Which connections share a QP: those of one place on UD, and of one peer node too on XRC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Sharers {
-    place: Place,
-    xrc_session: Option<SocketId>,
+    pub place: Place,
+    pub xrc_session: Option<SocketId>,
 }
 
 pub(super) struct SharedQp {
     pub serial: Serial,
-    qp: Arc<Qp>,
+    pub qp: Arc<Qp>,
     users: usize,
     /// The port as it was when the QP was made, and when raw datagrams were bound to it.
     pub local: LocalPort,

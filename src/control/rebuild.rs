@@ -21,7 +21,7 @@ use super::mail::{Mail, PortIndex};
 use super::ports::open_queue;
 use super::queues::{Place, Stock};
 use crate::wire::control::WorkerIndex;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, inspect};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -55,6 +55,7 @@ impl Control {
         if self.outages.contains_key(&place) {
             return;
         }
+        self.note_queue(place, inspect::EventKind::QueueFailed, why);
         let rebuilt = std::mem::take(self.stock(place)).rebuilt;
         let relapse = rebuilt.filter(|(since, _)| self.now - *since < SHORTEST_PAUSE);
         let pause = relapse.map_or(Duration::ZERO, |(_, pause)| pause);
@@ -128,7 +129,7 @@ impl Control {
         });
         match opened {
             Ok((queue, name)) => {
-                tracing::info!(device = name, worker = worker.0, "the queue was rebuilt");
+                self.note_queue(place, inspect::EventKind::Rebuilt, &"the queue was rebuilt");
                 let rebuilt = self.outages.remove(&place).map(|it| (self.now, it.next_pause()));
                 *self.stock(place) = Stock::new(Arc::clone(queue.supplier()));
                 self.stock(place).rebuilt = rebuilt;
@@ -146,7 +147,7 @@ impl Control {
         outage.due = Some(self.now + outage.pause);
         let before = outage.setback.replace(error.clone());
         if before.is_none_or(|before| before.kind() != error.kind()) {
-            tracing::warn!(%error, worker = place.worker.0, "a queue is out of use");
+            self.note_queue(place, inspect::EventKind::QueueFailed, &error);
             self.mail(place.worker, Mail::RebuildFailed { port: place.port, error });
         }
     }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use verbline_transport::device::{self, Gid};
 
 use super::Control;
-use crate::wire::control::Message;
 use crate::{Error, ErrorKind};
 
 const SLOW: Duration = Duration::from_millis(50);
@@ -41,8 +40,9 @@ impl Control {
 
     /// Sends heartbeats from the middle of a step, where no session may be ended.
     fn show_life(&mut self) {
+        let now = self.environment.now();
         for (&id, session) in self.sessions.iter_mut().filter(|(_, each)| each.peer().is_some()) {
-            session.channel.send(&Message::Heartbeat);
+            session.send_heartbeat(now);
             if session.write(id, &mut *self.network).is_err() {
                 self.unwritten.insert(id);
             }

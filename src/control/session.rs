@@ -10,6 +10,7 @@ use verbline_transport::device::{Contact, QueuePair};
 use super::mail::{PortIndex, Serial};
 use super::network::{Ends, Network, SocketId};
 use super::ports::Choice;
+use crate::inspect::Peer;
 use crate::proto::channel::{Channel, Side};
 use crate::proto::handshake::Handshake;
 use crate::proto::patience::Patience;
@@ -90,6 +91,12 @@ impl Session {
             Stage::Proven(known, _) => Some(known.0.node),
             _ => None,
         }
+    }
+
+    /// What is known of a peer that has not been admitted. It has a name only if it has the key.
+    pub fn stranger(&self) -> Option<Peer> {
+        let name = self.introduction.name.as_deref().map(str::to_owned);
+        Some(Peer { name, address: self.ends?.peer.to_string(), ..Peer::default() })
     }
 
     /// Often enough for the peer's timeout, which may differ from ours.

@@ -47,7 +47,7 @@ impl Control {
             if connection.stage == Stage::AwaitingSession {
                 control.choose_port(connection)?;
             }
-            if connection.stage == Stage::AwaitingQp && control.has_qp(connection)? {
+            if connection.stage == Stage::AwaitingQp && control.has_qp(serial, connection)? {
                 control.propose(serial, connection)?;
             }
             Ok(())
@@ -67,10 +67,9 @@ impl Control {
         session.choices.insert(connection.kind, choice.clone());
         // The session may have chosen afresh. But both tries have one token, so on one shared QP
         // the first's packets would pass for the second's.
-        if let Some((_, why)) = connection.tried.as_ref().filter(|(port, _)| *port == choice.port)
-            && !self.ports.pass_over(&mut choice, why)
-        {
-            return Err(why.clone());
+        if let Some((_, why)) = connection.tried.as_ref().filter(|(port, _)| *port == choice.port) {
+            let tried = self.ports.pass_over(&mut choice, why).ok_or_else(|| why.clone())?;
+            self.note_fallback(route.session, tried, why);
         }
         (connection.port, connection.skipped) = (choice.port, choice.skipped);
         connection.has_fallback = choice.fallback.is_some();
@@ -89,7 +88,7 @@ impl Control {
         Ok((port, self.port_towards(session, port)?))
     }
 
-    fn has_qp(&mut self, connection: &mut Connection) -> Result<bool, Error> {
+    fn has_qp(&mut self, serial: Serial, connection: &mut Connection) -> Result<bool, Error> {
         let Connection { worker, port, kind, session, .. } = *connection;
         if connection.lease.is_none() {
             if self.is_being_rebuilt(Place { worker, port })? {
@@ -97,7 +96,9 @@ impl Control {
             }
             super::room::check_for_a_link(self.ports.get(port).transport)?;
             let local = self.port_towards(session, port)?;
-            connection.lease = Some(self.lease(Place { worker, port }, kind, session, local)?);
+            let lease = self.lease(Place { worker, port }, kind, session, local)?;
+            self.rc_owners.extend((kind == QpKind::Rc).then_some((lease.qp_serial, serial)));
+            connection.lease = Some(lease);
         }
         connection.lease.as_ref().map_or(Ok(false), |lease| self.is_ready(lease))
     }

@@ -17,6 +17,7 @@ use super::ports::Ports;
 use super::tcp::TcpNetwork;
 use super::{Commons, Control};
 use crate::Error;
+use crate::inspect::server::Server;
 
 /// For all that is not a socket: every step looks at requests and device events anyway.
 const OTHER: Token = Token(usize::MAX);
@@ -26,6 +27,7 @@ pub(crate) struct ControlThread {
     thread: Option<JoinHandle<()>>,
     stop: Arc<AtomicBool>,
     wake: Arc<Signal>,
+    _inspection: Option<Server>,
 }
 
 impl ControlThread {
@@ -47,7 +49,17 @@ impl ControlThread {
                 (Arc::clone(&control), Arc::clone(&stop), Arc::clone(&wake));
             move || run(poll, &control, &stop, &wake)
         })?;
-        Ok((control, Self { thread: Some(thread), stop, wake }))
+        let node = control.lock().node();
+        // A node is worth more than the means to look into it.
+        let _inspection =
+            commons.settings.inspect.then(|| Server::start(commons, node)).and_then(|started| {
+                started
+                    .inspect_err(
+                        |error| tracing::warn!(%error, "cannot open the node to inspection"),
+                    )
+                    .ok()
+            });
+        Ok((control, Self { thread: Some(thread), stop, wake, _inspection }))
     }
 }
 

@@ -21,11 +21,11 @@ const MAX_RETIRED_XRC_RECEIVERS: usize = 4096;
 
 /// Where to find a receive QP that a session holds, and what it was made with.
 pub(super) struct XrcReceiver {
-    session: SocketId,
+    pub session: SocketId,
     pair: XrcPair,
     pub port: PortIndex,
     pub local: LocalPort,
-    qp: Weak<dyn QueuePair>,
+    pub qp: Weak<dyn QueuePair>,
 }
 
 impl Control {

@@ -20,6 +20,7 @@ use crate::wire::control::Escaped;
 use crate::{Error, ErrorKind};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+const LOOK_FOR_DEATH_AFTER: Duration = Duration::from_secs(1);
 /// Room for a node with some hundreds of thousands of connections.
 const MAX_LINE_LEN: usize = 512 << 20;
 
@@ -80,12 +81,13 @@ pub fn snapshot(pid: u32) -> Result<Snapshot, Error> {
 /// As for [`snapshot`].
 pub fn watch(pid: u32) -> Result<Watch, Error> {
     let nodes = ask(pid, Wish::Watch)?.1.into_iter().map(|(stream, _)| stream).collect();
-    Ok(Watch { nodes })
+    Ok(Watch { pid, nodes })
 }
 
 /// A process's events, from [`watch`]. A node keeps 1,024 for a watcher that is behind, beside
 /// what the socket holds, and drops one that has taken none for ten minutes.
 pub struct Watch {
+    pid: u32,
     /// The first is next in turn.
     nodes: VecDeque<Stream>,
 }
@@ -98,6 +100,7 @@ impl Watch {
     /// [`Closed`](ErrorKind::Closed) once all the nodes have ended, or dropped this watcher.
     pub fn next(&mut self, timeout: Option<Duration>) -> Result<Option<Event>, Error> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let mut is_dead = false;
         loop {
             for _ in 0..self.nodes.len() {
                 let Some(mut node) = self.nodes.pop_front() else { break };
@@ -111,10 +114,13 @@ impl Watch {
                     }
                 }
             }
-            if self.nodes.is_empty() {
+            if self.nodes.is_empty() || is_dead {
                 return Err(Error::new(ErrorKind::Closed, "the process's nodes have ended"));
             }
-            if !await_input(&self.nodes, deadline)? {
+            // A forked child may keep a dead parent's end open. What it said last is read first.
+            is_dead = Process::find(self.pid).is_none();
+            let look = Instant::now() + LOOK_FOR_DEATH_AFTER;
+            if !is_dead && !await_input(&self.nodes, deadline.map_or(look, |at| at.min(look)))? {
                 return Ok(None);
             }
         }
@@ -123,7 +129,7 @@ impl Watch {
 
 impl fmt::Debug for Watch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Watch").field("nodes", &self.nodes.len()).finish()
+        f.debug_struct("Watch").field("pid", &self.pid).finish_non_exhaustive()
     }
 }
 
@@ -238,7 +244,7 @@ impl Stream {
                     return Err(Error::new(ErrorKind::Refused, why));
                 }
                 Some(answer) => return Ok(Some(answer)),
-                None if await_input([&*self], Some(deadline))? => {}
+                None if await_input([&*self], deadline)? => {}
                 None => return Ok(None),
             }
         }
@@ -272,13 +278,13 @@ impl Stream {
 /// Returns false once the deadline has passed.
 fn await_input<'a>(
     streams: impl IntoIterator<Item = &'a Stream>,
-    deadline: Option<Instant>,
+    deadline: Instant,
 ) -> Result<bool, Error> {
-    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let left = deadline.saturating_duration_since(Instant::now());
     let sockets = streams.into_iter().map(|stream| PollFd::new(&stream.socket, PollFlags::IN));
-    let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+    let timeout = Timespec::try_from(left).ok();
     match poll(&mut sockets.collect::<Vec<_>>(), timeout.as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(left != Some(Duration::ZERO)),
+        Ok(_) | Err(Errno::INTR) => Ok(!left.is_zero()),
         Err(error) => Err(Error::os("wait on a local socket", error)),
     }
 }

@@ -46,7 +46,7 @@ pub struct Connection {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Peer {
-    /// Its [id](crate::NodeId), as it displays.
+    /// Its [id](crate::NodeId), as it displays. It is empty for a peer that was refused.
     pub node: String,
     /// The name that it gives itself.
     pub name: Option<String>,

@@ -44,11 +44,15 @@ macro_rules! vocabulary {
     };
 }
 
+pub(crate) mod asking;
 mod client;
 mod connection;
 mod event;
+pub(crate) mod journal;
 mod protocol;
 mod rows;
+pub(crate) mod server;
+mod visitor;
 
 pub use self::client::{Process, Watch, processes, snapshot, watch};
 pub use self::connection::{Connection, ConnectionState, Flow, Peer, Skipped, Wait};

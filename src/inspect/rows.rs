@@ -3,6 +3,8 @@
 //! Where `rdma resource show` has a field, it has the same name and value here.
 
 use serde::{Deserialize, Serialize};
+use verbline_transport::device::QpType;
+use verbline_transport::queue;
 
 use super::{Connection, Peer, Process, Skipped};
 use crate::metrics::Metrics;
@@ -153,7 +155,7 @@ pub struct Qp {
     pub device: String,
     /// Its number on that device.
     pub lqpn: u32,
-    /// On RC, the number of the QP at the other end.
+    /// The QP that an RC or an XRC send QP is connected to.
     pub rqpn: Option<u32>,
     /// `RC`, `UD`, `XRC_INI` or `XRC_TGT`.
     #[serde(rename = "type")]
@@ -172,6 +174,27 @@ pub struct Qp {
     pub send_depth: Option<usize>,
     /// Sends that found no receive buffer at the peer. An adapter does not say.
     pub rnr_retries: Option<u64>,
+}
+
+impl Qp {
+    /// What any thread can tell of it.
+    pub(crate) fn of(qp: &queue::Qp, device: String, worker: usize) -> Self {
+        let qp_type = match qp.qp_type() {
+            QpType::Rc => "RC",
+            QpType::Ud => "UD",
+            QpType::XrcSend => "XRC_INI",
+            QpType::XrcRecv => "XRC_TGT",
+        };
+        Self {
+            device,
+            lqpn: qp.number().get(),
+            rqpn: qp.remote().map(|number| number.get()),
+            qp_type: qp_type.to_owned(),
+            worker: Some(worker),
+            rnr_retries: qp.rnr_retries(),
+            ..Self::default()
+        }
+    }
 }
 
 vocabulary! {

@@ -4,10 +4,14 @@
 //! [`Node::metrics`](crate::Node::metrics), and read its fields or render it with [`prometheus`].
 //! No counter falls while its worker lives, whatever becomes of the connections that it counted.
 
+mod meter;
 mod prometheus;
 
 use serde::{Deserialize, Serialize};
+use verbline_transport::queue::Budget;
 
+#[allow(unused_imports)]
+pub(crate) use self::meter::Meter;
 pub use self::prometheus::prometheus;
 use crate::Stats;
 
@@ -27,6 +31,10 @@ pub struct Metrics {
     pub devices: Vec<DeviceMetrics>,
     /// Its workers, in order. One that has been dropped is left out.
     pub workers: Vec<WorkerMetrics>,
+    /// The sum of the [`Gap`](crate::Gap)s that a [`Node`](crate::Node)'s subscriptions have
+    /// returned. Unlike [`Traffic::gaps`] it includes what they dropped themselves, and what was
+    /// published between two connections.
+    pub missed_publications: u64,
 }
 
 /// The memory that a node has pinned on one device.
@@ -41,6 +49,12 @@ pub struct DeviceMetrics {
     pub pinned_bytes: usize,
     /// The locked-memory limit, if that binds it.
     pub pinned_limit: Option<usize>,
+}
+
+impl DeviceMetrics {
+    pub(crate) fn of(device: &str, budget: &Budget) -> Self {
+        Self { device: device.into(), pinned_bytes: budget.pinned(), pinned_limit: budget.limit() }
+    }
 }
 
 /// One worker's part of [`Metrics`].
@@ -107,7 +121,6 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    #[allow(dead_code)]
     pub(crate) fn add(&mut self, more: &Self) {
         // A peer says how long its gaps are.
         self.gaps = self.gaps.saturating_add(more.gaps);

@@ -14,6 +14,10 @@ macro_rules! families {
     };
 }
 
+const NODE: &[Family<Metrics>] = families! {
+    "missed_publications_total" "The gaps that a Node's subscriptions returned." |it| it.missed_publications;
+};
+
 const DEVICE: &[Family<DeviceMetrics>] = &[
     ("pinned_bytes", "Memory pinned on the device.", |it| Some(it.pinned_bytes as u64)),
     ("pinned_limit_bytes", "The locked-memory limit.", |it| Some(it.pinned_limit? as u64)),
@@ -82,8 +86,8 @@ const TOPIC: &[Family<TopicMetrics>] = families! {
 pub fn prometheus<'a>(metrics: impl IntoIterator<Item = &'a Metrics>) -> String {
     let all: Vec<_> = metrics.into_iter().collect();
     // By their labels, so that no series can appear twice.
-    let (mut devices, mut workers, mut peers, mut topics) =
-        (BTreeMap::new(), BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut nodes, mut devices, mut workers) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut peers, mut topics) = (BTreeMap::new(), BTreeMap::new());
     for metrics in &all {
         let shared = all.iter().any(|it| it.name == metrics.name && it.node != metrics.node);
         let node =
@@ -98,8 +102,10 @@ pub fn prometheus<'a>(metrics: impl IntoIterator<Item = &'a Metrics>) -> String 
             topics.extend(worker.topics.iter().map(|it| (with("topic", &it.topic), it)));
             workers.insert(labels, worker);
         }
+        nodes.insert(node, *metrics);
     }
     let mut text = String::new();
+    render(&mut text, NODE, &nodes);
     render(&mut text, DEVICE, &devices);
     render(&mut text, WORKER, &workers);
     render(&mut text, PEER, &peers);
@@ -155,6 +161,7 @@ mod tests {
             name: name.map(Into::into),
             devices: vec![DeviceMetrics { device: "shm".into(), ..Default::default() }],
             workers: vec![WorkerMetrics { worker, peers, ..Default::default() }],
+            missed_publications: 0,
         }
     }
 

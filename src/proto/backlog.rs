@@ -49,11 +49,16 @@ impl Backlog {
         self.start == self.bytes.len()
     }
 
+    /// The bytes that count against its limit.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len() - self.start + self.long_bytes
+    }
+
     /// Whether a message fits within `limit` bytes. An empty backlog takes any one message.
     #[inline]
     pub fn admits(&self, len: usize, limit: usize) -> bool {
-        self.is_empty()
-            || self.bytes.len() - self.start + self.long_bytes + ENTRY_HEADER_LEN + len <= limit
+        self.is_empty() || self.len() + ENTRY_HEADER_LEN + len <= limit
     }
 
     #[inline]

@@ -110,6 +110,10 @@ impl Credits {
         u32::from(self.granted) + u32::from(!self.saw_control)
     }
 
+    pub fn available(&self) -> u32 {
+        self.available
+    }
+
     #[inline]
     pub fn can_send(&self) -> bool {
         self.available > 0

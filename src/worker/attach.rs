@@ -58,6 +58,7 @@ impl Worker {
                     self.sweeps.push((port, self.outlets.ports[port.0].queue.start_sweep(), hold));
                 }
                 Mail::Resolved { lookup, handle } => self.on_resolved(lookup, handle),
+                Mail::Survey(question) => self.answer_survey(question),
                 Mail::Device { port, event } => self.on_device_event(port, event),
             }
         }

@@ -204,7 +204,7 @@ impl Worker {
             && self.write_frame(token, FrameKind::Reply, key.id().head(), body)
             && let Some(connection) = self.connections.get_mut(token)
         {
-            connection.mux(&self.settings).remove(key.id(), &mut self.ledger);
+            connection.mux(&self.settings).commit_reply(key.id(), &mut self.ledger);
             return Ok(());
         }
         self.queue_reply(CallId(key), reply)

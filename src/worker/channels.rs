@@ -36,6 +36,7 @@ impl Worker {
         };
         match kind {
             FrameKind::Call => {
+                mux.traffic.messages_received += 1;
                 let (alias, timeout, payload) = named()?;
                 let timeout = Timeout(timeout);
                 let accepted = mux.accept_call(id, alias, payload.len(), timeout, &mut self.ledger);
@@ -51,16 +52,19 @@ impl Worker {
             }
             FrameKind::Reply | FrameKind::Item if rest.len() > longest => return Err(TOO_LONG),
             FrameKind::Reply => {
+                mux.traffic.messages_received += 1;
                 if let Some(key) = mux.on_reply(id, &mut self.ledger)? {
                     handler(self, Event::Reply { call: CallId(key), result: Ok(rest) });
                 }
             }
             FrameKind::Item => {
+                mux.traffic.messages_received += 1;
                 if let Some((key, purpose)) = mux.on_item(id, rest.len(), false)? {
                     handler(self, item(key, purpose, rest));
                 }
             }
             FrameKind::Publication => {
+                mux.traffic.messages_received += 1;
                 let (alias, sequence, payload) = named()?;
                 let Some(subscription) = mux.subscription(id).map(SubscriptionId) else {
                     return mux.discard_publication(id, payload.len());

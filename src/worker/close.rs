@@ -222,6 +222,8 @@ impl Worker {
 
     fn report_closed(&mut self, mut connection: Connection, handler: &mut impl Handler) {
         let (token, serial) = (connection.token, connection.serial);
+        let error = verdict(&connection);
+        self.note_closed(&connection, error.as_ref());
         self.tokens.remove(&serial);
         self.request(Request::Detached { serial });
         let now = self.outlets.environment.now();
@@ -238,7 +240,6 @@ impl Worker {
         // Its open packet may have held the buffer that another connection waits for.
         self.unblock();
         if connection.known {
-            let error = verdict(&connection);
             let unconfirmed = if error.is_some() { connection.unconfirmed() } else { 0 };
             let connection = ConnectionId(token);
             handler(self, Event::Closed { connection, error: error.as_ref(), unconfirmed });

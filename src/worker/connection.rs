@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use verbline_transport::queue::Sweep;
 
+use super::accounts::Entry;
 use super::link::Link;
 use super::regions::Regions;
 use crate::control::mail::{Request, Serial};
@@ -94,6 +95,8 @@ pub(super) struct Connection {
     pub has_fallback: bool,
     /// Whether the program has its id.
     pub known: bool,
+    /// `None` until it is up.
+    pub entry: Option<Entry>,
     pub listed: Listed,
     pub watch: Watch,
 
@@ -230,6 +233,7 @@ impl Connections {
             dialling: None,
             has_fallback: false,
             known: false,
+            entry: None,
             listed: Listed::default(),
             watch: Watch::default(),
             max_message_len,

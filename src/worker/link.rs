@@ -1,6 +1,7 @@
 //! One connection's way onto a queue: frames into packets, and packets into sends.
 
 use verbline_transport::copy_short;
+use verbline_transport::device::QpNumber;
 use verbline_transport::queue::{Destination, QpId, Queue, SendBuffer};
 
 use super::link_repair::stamp;
@@ -34,12 +35,13 @@ pub(super) struct Link {
     pub credits: Credits,
     pub port: PortIndex,
     pub qp: QpId,
+    pub qp_number: QpNumber,
     pub kind: QpKind,
     pub origin: Origin,
     pub destination: Destination,
     pub token: Token,
     pub peer_token: Token,
-    headers_len: usize,
+    pub headers_len: usize,
     packet_len: usize,
     pub peer_window: usize,
     /// The longest packet that can be sent inline.
@@ -55,6 +57,12 @@ pub(super) struct Link {
     /// These count packets with frames, and may wrap.
     pub packets_sent: u32,
     pub packets_received: u32,
+    /// Of all packets but UD's repairs.
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub credit_stalls: u64,
+    /// What `packets_sent` was at the last stall, so that no send need note that one has ended.
+    stalled_at: u32,
 }
 
 impl Link {
@@ -72,6 +80,7 @@ impl Link {
             credits,
             port: attachment.port,
             qp,
+            qp_number: attachment.qp.number(),
             kind: attachment.info.qp,
             origin: attachment.origin,
             destination: attachment.destination.clone(),
@@ -87,6 +96,10 @@ impl Link {
             starved: false,
             packets_sent: 0,
             packets_received: 0,
+            bytes_sent: 0,
+            bytes_received: 0,
+            credit_stalls: 0,
+            stalled_at: 0,
         }
     }
 
@@ -148,6 +161,7 @@ impl Link {
             reliable.sent_at(|| outlet.environment.now());
         }
         self.outstanding += 1;
+        self.bytes_sent += (body + len) as u64;
         self.packets_sent = self.packets_sent.wrapping_add(1);
         Ok(())
     }
@@ -164,11 +178,13 @@ impl Link {
         if self.open.as_ref().is_some_and(|open| !(takes_more(open) && open.fits(body_len))) {
             self.seal(outlet);
         }
-        if self.open.is_none()
-            && self.credits.can_send()
-            && self.reliable.as_ref().is_none_or(|reliable| reliable.can_send())
-        {
-            self.open = self.begin_packet(outlet);
+        if self.open.is_none() {
+            if !self.credits.can_send() {
+                let last = std::mem::replace(&mut self.stalled_at, self.packets_sent);
+                self.credit_stalls += u64::from(last != self.packets_sent);
+            } else if self.reliable.as_ref().is_none_or(|reliable| reliable.can_send()) {
+                self.open = self.begin_packet(outlet);
+            }
         }
         self.open.as_mut()
     }
@@ -267,6 +283,7 @@ impl Link {
     #[inline]
     fn transmit(&mut self, packet: OpenPacket, flow: Flow, outlet: &mut Outlet<'_>) {
         let OpenPacket { mut buffer, len, mut messages, .. } = packet;
+        self.bytes_sent += len as u64;
         let bytes = &mut buffer.bytes_mut()[..len];
         bytes[..PACKET_HEADER_LEN]
             .copy_from_slice(&PacketHeader { token: self.peer_token, flow }.encode());

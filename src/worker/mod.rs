@@ -1,5 +1,6 @@
 //! One core's reactor: drives the protocol over the transport.
 
+mod accounts;
 mod agenda;
 mod attach;
 mod buffer;
@@ -44,6 +45,7 @@ mod stats;
 mod strays;
 mod streams;
 mod subscribe;
+mod survey;
 mod timers;
 mod transfers;
 mod wait;
@@ -60,6 +62,7 @@ use bytes::Bytes;
 use core_affinity::CoreId;
 use verbline_transport::queue::Sweep;
 
+use self::accounts::Accounts;
 use self::agenda::Agenda;
 use self::attach::HeldQp;
 pub use self::builder::Builder;
@@ -87,6 +90,7 @@ use self::transfers::{Lingering, Reads};
 pub(crate) use self::wait::Interrupt;
 use crate::control::WORKER_DROPPED;
 use crate::control::mail::{Hold, Inbox, Mail, PortIndex, Request, Serial};
+use crate::inspect::EventKind;
 use crate::proto::mux::Ledger;
 use crate::settings::{Settings, checked_address};
 use crate::wire::control::WorkerIndex;
@@ -144,6 +148,7 @@ pub struct Worker {
     recovery: Recovery,
     datagrams: Datagrams,
     batches: Batches,
+    accounts: Accounts,
     stray_packets: u64,
     past_retransmissions: u64,
 
@@ -205,6 +210,7 @@ impl Worker {
             recovery: Recovery::default(),
             datagrams: Datagrams::default(),
             batches: Batches::default(),
+            accounts: Accounts::default(),
             stray_packets: 0,
             past_retransmissions: 0,
             index,
@@ -259,7 +265,7 @@ impl Worker {
     ///
     /// If the address is malformed, or the worker has its [limit](Builder::max_connections).
     pub fn connect(&mut self, address: impl fmt::Display) -> Result<ConnectionId, Error> {
-        self.connect_with(address, ConnectOptions::new())
+        self.connect_with(address, ConnectOptions::new().qp(self.settings.qp.unwrap_or_default()))
     }
 
     /// Like [`connect`](Self::connect), with a choice of QP kind and of remote worker.
@@ -301,8 +307,12 @@ impl fmt::Debug for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        let is_inherited = self.node.process != std::process::id();
+        for connection in self.connections.iter().filter(|_| !is_inherited) {
+            self.note(connection, EventKind::Closed, &WORKER_DROPPED);
+        }
         let mut ports = std::mem::take(&mut self.outlets.ports);
-        if self.node.process != std::process::id() {
+        if is_inherited {
             // In a forked child these are the parent's, and destroying them would cut it off.
             let queues =
                 (ports, std::mem::take(&mut self.connections), std::mem::take(&mut self.qps));

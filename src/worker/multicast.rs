@@ -266,7 +266,7 @@ impl Worker {
             };
             let subscription = SubscriptionId(key);
             if step > 1 {
-                handler(self, Event::Gap { subscription, topic: Some(topic), missing: step - 1 });
+                self.report_gap(key, Some(topic), step - 1, handler);
             }
             if self.multicast.listeners.contains_key(&key) {
                 handler(self, Event::Publication { subscription, topic, sequence, payload });

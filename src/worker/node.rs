@@ -76,8 +76,15 @@ impl Parts {
             let message = format!("no transport is available{}", reasons.collect::<String>());
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        let commons =
-            Commons { settings, environment, serials: Arc::default(), requests: Inbox::new()? };
+        let (serials, journal, missed_publications) = Default::default();
+        let commons = Commons {
+            settings,
+            environment,
+            serials,
+            journal,
+            missed_publications,
+            requests: Inbox::new()?,
+        };
         Ok(Self { commons, ports, queues })
     }
 

@@ -62,7 +62,7 @@ impl Worker {
                 );
             }
             Notice::Entry(Entry::Gap { topic, missing }) => {
-                handler(self, Event::Gap { subscription, topic: topic.as_deref(), missing });
+                self.report_gap(key, topic.as_deref(), missing, handler);
             }
             Notice::Finished => handler(self, Event::StreamFinished { stream }),
             Notice::Writable => handler(self, Event::StreamWritable { stream }),
@@ -81,7 +81,7 @@ impl Worker {
             }
             Notice::Mark { topic, sequence } => {
                 if let Some(missing) = self.multicast.on_mark(key, &topic, sequence) {
-                    handler(self, Event::Gap { subscription, topic: Some(&topic), missing });
+                    self.report_gap(key, Some(&topic), missing, handler);
                 }
             }
             Notice::Lagging => self.report_lagging(key, handler),
@@ -91,6 +91,20 @@ impl Worker {
             }
             Notice::Ended(purpose, error) => self.on_ended(key, purpose, error.as_ref(), handler),
         }
+    }
+
+    #[cold]
+    pub(super) fn report_gap(
+        &mut self,
+        key: Key,
+        topic: Option<&str>,
+        missing: u64,
+        handler: &mut impl Handler,
+    ) {
+        if let Some(mux) = self.mux(key.connection) {
+            mux.traffic.gaps = mux.traffic.gaps.saturating_add(missing);
+        }
+        handler(self, Event::Gap { subscription: SubscriptionId(key), topic, missing });
     }
 
     fn on_ended(

@@ -175,6 +175,7 @@ impl Worker {
 
     #[cold]
     fn report_connected(&mut self, token: Token, handler: &mut impl Handler) {
+        self.note_connected(token);
         let Some(connection) = self.connections.get_mut(token) else { return };
         if !connection.is_ending() {
             connection.phase = Phase::Open;
@@ -308,6 +309,7 @@ fn count_packet(
     let pool = &mut port.pools[link.kind as usize];
     link.credits.receive(flow, pool).map_err(|Overdrawn| "a packet without a credit")?;
     link.packets_received = link.packets_received.wrapping_add((!flow.control).into());
+    link.bytes_received += (link.headers_len + frames.len()) as u64;
     if flow.hungry {
         port.feed(link.kind);
     }

@@ -70,8 +70,9 @@ impl Worker {
             (EventKind::GidChange, _) => self.rejoin_within(Duration::ZERO),
             _ => {}
         }
-        let (device, worker) = (&self.outlets.ports[port.0].name, owner.and_then(|it| it.worker));
-        self.recovery.events.push_back(DeviceEvent::reported(device, worker, kind));
+        let (home, worker) = (&self.outlets.ports[port.0], owner.and_then(|it| it.worker));
+        let event = DeviceEvent::reported(&home.name, worker, kind);
+        self.recovery.events.push_back(event.on_port(home.queue.port()));
     }
 
     #[cold]
@@ -133,8 +134,9 @@ impl Worker {
     }
 
     pub(super) fn report(&mut self, port: PortIndex, kind: DeviceEventKind, what: impl ToString) {
-        let device = &self.outlets.ports[port.0].name;
-        self.recovery.events.push_back(DeviceEvent::new(device, Some(self.index), kind, what));
+        let home = &self.outlets.ports[port.0];
+        let event = DeviceEvent::new(&home.name, Some(self.index), kind, what);
+        self.recovery.events.push_back(event.on_port(home.queue.port()));
     }
 
     #[cold]

@@ -71,6 +71,7 @@ impl Worker {
             transfer_bytes: self.transfer_bytes(),
             retransmissions: self.past_retransmissions,
             stray_packets: self.stray_packets,
+            failed_connects: self.accounts.failed_connects,
             ..Stats::default()
         };
         for link in self.connections.iter().filter_map(|connection| connection.link.as_ref()) {
@@ -96,6 +97,7 @@ impl Worker {
             stats.read_bytes += counters.read_bytes;
             stats.writes += counters.writes;
             stats.written_bytes += counters.written_bytes;
+            stats.rnr_retries += counters.rnr_retries;
             stats.flushed_sends += counters.flushed_sends;
             stats.stale_completions += counters.stale_completions;
         }

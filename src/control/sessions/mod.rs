@@ -190,7 +190,6 @@ impl Control {
 
     fn establish(&mut self, id: SocketId, peer: Greeting) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        tracing::debug!(peer = ?session.ends.map(|ends| ends.peer), "session established");
         // A node that dials itself must go on using the dialling end.
         if peer.node != self.node || session.channel.side() == Side::Dialler {
             self.by_node.entry(peer.node).or_insert(id);
@@ -202,6 +201,7 @@ impl Control {
         let next = interval.min(session.patience.next_look());
         self.unproven.remove(&id);
         self.check_within(next);
+        tracing::debug!(peer = self.peer_of(id).map(display), "session established");
     }
 
     /// Keeps one session for each peer node, even when both sides dial at once.
@@ -294,14 +294,20 @@ impl Control {
     }
 
     pub(super) fn end_session(&mut self, id: SocketId, error: &Error) {
+        let established = self.peer_of(id);
         let Some(mut session) = self.sessions.remove(&id) else { return };
-        let peer = session.ends.map(|ends| ends.peer);
+        let peer = established.or_else(|| session.stranger());
         match (session.channel.side(), error.kind()) {
             // No connection exists that could report it.
             (Side::Listener, ErrorKind::Refused | ErrorKind::Unauthenticated) => {
-                tracing::warn!(?peer, %error, "refused a peer");
+                self.note_refusal("a peer", peer, error);
             }
-            _ => tracing::debug!(?peer, %error, "session ended"),
+            (_, ErrorKind::PeerSilent | ErrorKind::PresumedDead | ErrorKind::Protocol)
+                if session.peer().is_some() && self.may_warn() =>
+            {
+                tracing::warn!(peer = peer.map(display), %error, "lost a peer");
+            }
+            _ => tracing::debug!(peer = peer.map(display), %error, "session ended"),
         }
         session.say_goodbye(error);
         let _ = session.write(id, &mut *self.network);

@@ -76,6 +76,10 @@ impl LagQueue {
     }
 
     /// Under the policies that drop nothing, the caller must now wait or evict.
+    pub fn cost(&self) -> usize {
+        self.cost
+    }
+
     pub fn is_full(&self) -> bool {
         self.cost >= self.limit
     }

@@ -95,20 +95,22 @@ impl Mux {
 
     /// Ends a channel of the peer's that no handler has seen, and says no more about it.
     pub fn refuse(&mut self, key: Key, status: Status, method: &str, ledger: &mut Ledger) {
-        let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) else { return };
-        channel.known = false;
-        channel.pipe().outlet.push(match status {
+        let last_words = match status {
             Status::UnknownMethod => failure(status, method),
             _ => Outgoing::Signal(Signal::End(status)),
-        });
-        self.deafen(key.id(), ledger);
+        };
+        self.end_untold(key, last_words, ledger);
     }
 
     /// Ends a subscription of the peer's that asks too much. What its policy still holds is lost.
     pub fn shed(&mut self, key: Key, reason: &str, ledger: &mut Ledger) {
+        self.end_untold(key, failure(Status::Overloaded, reason), ledger);
+    }
+
+    fn end_untold(&mut self, key: Key, last_words: Outgoing, ledger: &mut Ledger) {
         let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) else { return };
         channel.known = false;
-        channel.pipe().outlet.push(failure(Status::Overloaded, reason));
+        channel.pipe().outlet.push(last_words);
         self.deafen(key.id(), ledger);
     }
 
@@ -183,11 +185,17 @@ impl Mux {
         self.table.find(key).filter(|channel| channel.known && !key.id().is_ours())
     }
 
-    /// Whether a reply may be written straight into a packet. [Remove](Self::remove) its channel
+    /// Whether a reply may be written straight into a packet. [Commit](Self::commit_reply) it
     /// afterwards.
     #[inline(always)]
     pub fn prepare_reply(&mut self, key: Key) -> bool {
         self.ready.is_empty() && self.unanswered(key).is_some()
+    }
+
+    #[inline(always)]
+    pub fn commit_reply(&mut self, id: ChannelId, ledger: &mut Ledger) {
+        self.traffic.messages_sent += 1;
+        self.remove(id, ledger);
     }
 
     /// Queues a reply. One that is too large fails its call.

@@ -133,6 +133,7 @@ impl Mux {
         let (purpose, timeout, deaf) = (channel.purpose, channel.timeout, channel.deaf);
         let inlet = &mut channel.pipe().inlet;
         let Some(Receiving { role, bytes, len, .. }) = inlet.receiving.take() else { return };
+        self.traffic.messages_received += u64::from(purpose.counts(&role));
         let bytes = match bytes {
             Some(Store::Heap(bytes)) => bytes.into(),
             Some(Store::Landing(landing)) => {

@@ -20,6 +20,17 @@ pub(crate) enum Purpose {
     LongMessage,
 }
 
+impl Purpose {
+    /// Whether such a parcel counts as a message. A connection counts its long plain ones itself.
+    pub(super) fn counts(self, role: &Role) -> bool {
+        match role {
+            Role::Request => self == Self::Call,
+            Role::Reply | Role::Item | Role::Publication { .. } => true,
+            Role::Metadata | Role::Failure(_) | Role::LongMessage => false,
+        }
+    }
+}
+
 pub(super) struct Channel {
     pub purpose: Purpose,
     /// The peer knows of it.

@@ -96,6 +96,7 @@ impl Mux {
         while let Some(entry) = outlet.feed.as_mut().and_then(|feed| feed.queue.pop()) {
             missing += entry.count();
         }
+        self.traffic.dropped_publications += missing;
         let error = Error::new(ErrorKind::Evicted, "the subscriber fell too far behind");
         self.abort(id, Status::Evicted { missing }, Some(error), ledger);
     }

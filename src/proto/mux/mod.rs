@@ -16,6 +16,7 @@ mod open;
 mod pull;
 mod receive;
 mod send;
+mod survey;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -36,6 +37,7 @@ pub(crate) use self::pull::{PIECE_LEN, Piece, SliceNumber, Unread};
 pub(crate) use self::send::Sink;
 pub(crate) use self::table::Key;
 use self::table::Table;
+use crate::metrics::Traffic;
 use crate::wire::channel::{Alias, ChannelId, EAGER_LEN};
 use crate::wire::packet::Token;
 
@@ -67,6 +69,8 @@ pub(crate) struct Mux {
     pub limits: Limits,
     /// Its connection is closing or ending, so the peer may open nothing more.
     pub closing: bool,
+    /// The channels' messages and gaps, and as bytes those of slices alone.
+    pub traffic: Traffic,
     table: Table,
     /// The channels that may have a frame to send.
     ready: VecDeque<ChannelId>,
@@ -107,6 +111,7 @@ impl Mux {
         Self {
             limits,
             closing: false,
+            traffic: Traffic::default(),
             table: Table::new(connection),
             ready: VecDeque::new(),
             obstacles: 1,

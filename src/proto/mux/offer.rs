@@ -89,6 +89,7 @@ impl Mux {
         let (key, Exposed { len, .. }) =
             self.offers.unanswered.pop_front().ok_or("an answer to no slice")?;
         self.offers.patience.advanced = true;
+        self.traffic.bytes_sent += if taken { len as u64 } else { 0 };
         if let Some(sending) = self.sending(key) {
             sending.offered -= len;
             sending.rest.advance(if taken { len } else { 0 });

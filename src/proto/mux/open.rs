@@ -27,6 +27,7 @@ impl Mux {
     /// Its timeout does not run until it is [started](Self::start_timeout).
     #[inline(always)]
     pub fn commit_call(&mut self, id: ChannelId, len: usize, timeout: Timeout) -> Key {
+        self.traffic.messages_sent += 1;
         self.insert(id, len, Channel::new(Purpose::Call, timeout))
     }
 
@@ -97,6 +98,7 @@ impl Mux {
 
     #[inline(always)]
     pub fn commit_item(&mut self, id: ChannelId, len: usize) {
+        self.traffic.messages_sent += 1;
         if let Some(pipe) = self.table.get_mut(id).and_then(|channel| channel.pipe.as_mut()) {
             pipe.outlet.uncredited += cost(len, self.limits.peer_window);
             self.obstacles += u64::from(pipe.outlet.uncredited >= self.limits.peer_window);

@@ -166,6 +166,7 @@ impl Mux {
                 parcel.declined |= !taken;
                 *ledger.turnover(key.id()) += u64::from(taken && parcel.bytes.is_some());
             }
+            self.traffic.bytes_received += if taken { len as u64 } else { 0 };
             self.pulls.slices.pop_front();
             self.pulls.patience.advanced = true;
         }

@@ -162,6 +162,7 @@ impl Mux {
                 let alias = alias_of(method, &mut self.aliases, sink)?;
                 sink.put(FrameKind::Call, &NamedHead::encode(id, alias, remaining.0), body)?;
                 (channel.announced, channel.sent, channel.pipe) = (true, true, None);
+                self.traffic.messages_sent += 1;
                 return Some(Turn::Idle);
             }
             (Outgoing::Signal(signal), _) => put_signal(sink, id, signal)?,
@@ -234,6 +235,15 @@ impl Mux {
         let channel = self.table.get_mut(id)?;
         let outlet = &mut channel.pipe.as_mut()?.outlet;
         let outgoing = outlet.pop()?;
+        match &outgoing {
+            Outgoing::Parcel(role, _) => {
+                self.traffic.messages_sent += u64::from(channel.purpose.counts(role));
+            }
+            Outgoing::Signal(Signal::Gap { missing, .. }) => {
+                self.traffic.dropped_publications += missing;
+            }
+            Outgoing::Signal(_) => {}
+        }
         if let Some(len) = outgoing.item_len() {
             outlet.uncredited += cost(len, limits.peer_window);
             channel.sent = true;

@@ -1,5 +1,6 @@
 //! Getting a publication to each subscriber of its topic.
 
+mod metrics;
 mod topics;
 
 use bytes::Bytes;
@@ -76,6 +77,7 @@ impl Worker {
     pub(crate) fn distribute(&mut self, id: TopicId, message: impl Payload) -> u64 {
         let topic = &mut self.topics.all[id.0];
         topic.sequence += 1;
+        topic.bytes += message.as_ref().len() as u64;
         let (sequence, count) = (topic.sequence, topic.direct.len());
         let has_group = topic.group.is_some();
         // Outside the loop, whose preparation would delay the first.

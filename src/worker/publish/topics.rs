@@ -25,6 +25,7 @@ pub(in crate::worker) struct Topic {
     pub name: Name,
     /// The last that was published.
     pub sequence: u64,
+    pub(super) bytes: u64,
     /// Those that get it over their connections.
     pub(super) direct: Vec<(Key, Shortcut)>,
     pub group: Option<Box<Group>>,
@@ -44,7 +45,7 @@ struct Subscriber {
 }
 
 impl Topic {
-    fn subscribers(&self) -> usize {
+    pub(super) fn subscribers(&self) -> usize {
         self.direct.len() + self.group.as_ref().map_or(0, |group| group.members.len())
     }
 
@@ -185,8 +186,8 @@ impl Worker {
         let matching: Vec<_> = matching.map(|(&key, _)| key).collect();
         let (id, group) = (TopicId(all.len()), group.map(Box::new));
         by_name.insert(name.clone(), id);
-        let (sequence, direct, refused, reported, listed) = Default::default();
-        all.push(Topic { name, sequence, direct, group, refused, reported, listed });
+        let (sequence, bytes, direct, refused, reported, listed) = Default::default();
+        all.push(Topic { name, sequence, bytes, direct, group, refused, reported, listed });
         for key in matching {
             let Topics { all, subscribers, matches, .. } = &mut self.topics;
             if !count_matches(matches, key.connection, 1) {

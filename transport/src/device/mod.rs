@@ -40,6 +40,8 @@ pub use work::{GRH_LEN, SrqHandle, Status, Target, WrId};
 pub struct DeviceInfo {
     /// A name for people, such as `mlx5_0`.
     pub name: String,
+    /// Which of its ports is open, from 1.
+    pub port: u8,
     /// The most entries in one CQ.
     pub max_cq_entries: u32,
     /// The most receives in one SRQ.
@@ -181,6 +183,10 @@ pub trait QueuePair: Debug + Send + Sync {
     fn modify(&self, attributes: &QpAttributes) -> Result<()>;
     /// Its true state, which an error may have changed.
     fn state(&self) -> Result<QpState>;
+    /// How often a send has found no receive buffer, if the device says.
+    fn rnr_retries(&self) -> Option<u64> {
+        None
+    }
     /// Joins a multicast group on the fabric and attaches this UD QP to it. May block briefly.
     fn join(self: Arc<Self>, group: IpAddr, local: &LocalPort) -> Result<Box<dyn Membership>>;
 }

@@ -49,6 +49,7 @@ pub struct Budget {
     used: AtomicUsize,
     /// The part of that which blocks keep for as long as they live.
     lasting: AtomicUsize,
+    pins_memory: bool,
     workers: usize,
     blocks: Blocks,
 }
@@ -85,7 +86,8 @@ impl Budget {
             let action = format!("pin the {} that Verbline needs on {}", kib(needed), device.name);
             return Err(shortage(action, limit));
         }
-        Ok(Arc::new(Self { limit, used: 0.into(), lasting: 0.into(), workers, blocks }))
+        let (used, lasting, pins_memory) = (0.into(), 0.into(), device.pins_memory);
+        Ok(Arc::new(Self { limit, used, lasting, pins_memory, workers, blocks }))
     }
 
     /// Makes the blocks that its queues recognise.
@@ -115,6 +117,11 @@ impl Budget {
     /// The bytes in use.
     pub fn used(&self) -> usize {
         self.used.load(Ordering::Relaxed)
+    }
+
+    /// Those of them that are really pinned.
+    pub fn pinned(&self) -> usize {
+        if self.pins_memory { self.used() } else { 0 }
     }
 
     pub(super) fn charge(self: &Arc<Self>, bytes: usize, what: &str) -> Result<Charge> {
@@ -231,7 +238,7 @@ impl Plan {
     }
 
     /// Room for everything that could complete at once, however many QPs there are.
-    pub(super) fn cq_entries(&self) -> u32 {
+    pub fn cq_entries(&self) -> u32 {
         self.receive_room() + self.send_budget + DRAIN_MARKERS
     }
 }
@@ -282,6 +289,7 @@ mod tests {
     fn adapter() -> DeviceInfo {
         DeviceInfo {
             name: "mlx5_0".into(),
+            port: 1,
             max_cq_entries: 32767,
             max_srq_depth: 32767,
             max_qp_depth: 32768,

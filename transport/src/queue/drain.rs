@@ -11,7 +11,7 @@
 use std::time::Instant;
 
 use super::context::{Context, Key, Kind};
-use super::{Event, QpId, Queue, Sweep};
+use super::{Event, Progress, QpId, Queue, Sweep};
 use crate::device::{
     CompletionQueue, DeviceError, QpAttributes, QpState, QpType, SendRequest, Span, Status,
 };
@@ -26,6 +26,18 @@ pub(super) enum Phase {
         last_wqe_reached: bool,
     },
     Draining(Drain),
+}
+
+impl Phase {
+    pub fn progress(&self) -> Progress {
+        match self {
+            Self::Active => Progress::Active,
+            Self::Failing(_) | Self::Failed { .. } => Progress::Failed,
+            Self::Draining(drain) if drain.is_sweeping() => Progress::Sweeping,
+            Self::Draining(drain) if drain.marker == Marker::Gone => Progress::AwaitingLastWqe,
+            Self::Draining(_) => Progress::AwaitingMarker,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -243,7 +255,8 @@ impl Queue {
         }
         self.free_markers += u32::from(drain.marker == Marker::Posted);
         self.retire(key, usize::MAX, Status::FLUSHED);
-        self.senders.remove(key);
+        let sender = self.senders.remove(key);
+        self.counters.rnr_retries += sender.and_then(|it| it.qp.rnr_retries()).unwrap_or(0);
         self.qp_count -= 1;
         self.events.push_back(Event::Drained(QpId(key)));
     }

@@ -14,6 +14,7 @@ mod pool;
 mod receive;
 mod send;
 mod supplier;
+mod survey;
 mod sweep;
 mod transfer;
 
@@ -37,6 +38,7 @@ pub use self::receive::{Received, SrqId};
 pub use self::send::{Destination, QpId, SendBuffer, SendTag};
 use self::send::{List, Sender};
 pub use self::supplier::{Ah, Qp, QpEnd, Srq, Supplier, connect};
+pub use self::survey::{Progress, QpSurvey, SrqSurvey};
 pub use self::sweep::Sweep;
 pub use self::transfer::{Refusal, Refused};
 use crate::block::WriteLease;
@@ -113,6 +115,8 @@ pub struct Counters {
     pub flushed_sends: u64,
     /// Receives that completed with an error.
     pub failed_receives: u64,
+    /// Sends that found no receive buffer, if the device says.
+    pub rnr_retries: u64,
     /// Drains that ended with a reset.
     pub drains_cut_short: u64,
     /// READs that were posted.
@@ -185,6 +189,7 @@ impl Queue {
         let supplier = Supplier {
             factory,
             domain: device.domain(),
+            port: device.info().port,
             pins_memory: device.info().pins_memory,
             max_transfer_len: device.info().max_transfer_len,
             budget: Arc::clone(budget),
@@ -353,9 +358,20 @@ impl Queue {
         self.supplier.plan
     }
 
+    /// What its node may pin on the device.
+    pub fn budget(&self) -> &Budget {
+        &self.supplier.budget
+    }
+
+    /// The number of the device's port.
+    pub fn port(&self) -> u8 {
+        self.supplier.port
+    }
+
     /// What has happened so far.
     pub fn counters(&self) -> Counters {
-        self.counters
+        let recent: u64 = self.senders.owners().filter_map(|each| each.qp.rnr_retries()).sum();
+        Counters { rnr_retries: self.counters.rnr_retries + recent, ..self.counters }
     }
 
     /// Counts where every buffer and slot is.

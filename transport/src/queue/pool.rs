@@ -79,6 +79,10 @@ impl Pool {
         self.buffers.iter().filter(|buffer| buffer.holder == holder).count()
     }
 
+    pub fn registrations(&self) -> impl Iterator<Item = (Purpose, LocalKey, usize)> {
+        self.slabs.iter().map(|(memory, _)| (self.purpose, memory.key(), memory.bytes().len()))
+    }
+
     /// Registers `count` more buffers and returns them.
     pub fn grow(
         &mut self,

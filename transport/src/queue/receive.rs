@@ -22,7 +22,7 @@ pub(super) struct Receiver {
     kind: QpKind,
     /// Buffers that are the device's but have not been posted yet.
     unposted: Vec<RecvRequest>,
-    _srq: Arc<Srq>,
+    pub srq: Arc<Srq>,
     pub pool: Pool,
 }
 
@@ -97,7 +97,7 @@ impl Queue {
             kind: srq.kind,
             unposted: Vec::with_capacity(POLL_BATCH),
             pool: Pool::new(Purpose::Receive, buffer_len),
-            _srq: srq,
+            srq,
         };
         SrqId(self.receivers.insert(receiver).expect("a device has fewer SRQs than the table"))
     }

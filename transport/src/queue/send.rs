@@ -99,7 +99,7 @@ pub(super) struct Sender {
     /// Slots and buffers that it holds, reservations included, and the most slots that it may.
     pub slots: u32,
     buffers: u32,
-    max_slots: u32,
+    pub max_slots: u32,
     pub outstanding: VecDeque<Outstanding>,
     /// The sequence number of the first in `outstanding`.
     oldest: u32,

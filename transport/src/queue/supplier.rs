@@ -1,7 +1,7 @@
 //! Makes the QPs, SRQs and address handles of one queue, on whichever thread can afford to wait.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +71,7 @@ pub fn connect(
 pub struct Supplier {
     pub(super) factory: Arc<dyn Factory>,
     pub(super) domain: Arc<dyn Domain>,
+    pub(super) port: u8,
     pub(super) pins_memory: bool,
     pub(super) max_transfer_len: u32,
     pub(super) budget: Arc<Budget>,
@@ -144,7 +145,15 @@ impl Supplier {
         let spec = QpSpec { qp_type, send_depth, receives, max_inline: slot.inline, context };
         let inner = self.factory.create_qp(&spec)?;
         let supplier = Arc::clone(self);
-        Ok(Arc::new(Qp { inner, qp_type, send_depth, marker, supplier, _ring: ring }))
+        Ok(Arc::new(Qp {
+            inner,
+            qp_type,
+            send_depth,
+            marker,
+            remote: OnceLock::new(),
+            supplier,
+            _ring: ring,
+        }))
     }
 
     /// Resolves a path for datagrams.
@@ -174,6 +183,7 @@ pub struct Qp {
     pub(super) send_depth: u32,
     /// Where its drain marker is addressed.
     pub(super) marker: Destination,
+    remote: OnceLock<QpNumber>,
     pub(super) supplier: Arc<Supplier>,
     _ring: Charge,
 }
@@ -184,6 +194,21 @@ impl Qp {
         self.inner.number()
     }
 
+    /// Its type.
+    pub fn qp_type(&self) -> QpType {
+        self.qp_type
+    }
+
+    /// The QP that it has been connected to.
+    pub fn remote(&self) -> Option<QpNumber> {
+        self.remote.get().copied()
+    }
+
+    /// See [`QueuePair::rnr_retries`].
+    pub fn rnr_retries(&self) -> Option<u64> {
+        self.inner.rnr_retries()
+    }
+
     /// Whether the device has moved it to the error state, or cannot say.
     pub fn has_failed(&self) -> bool {
         matches!(self.inner.state(), Ok(QpState::Error) | Err(_))
@@ -191,7 +216,9 @@ impl Qp {
 
     /// See [`connect`].
     pub fn connect(&self, local: &LocalPort, psn: Psn, remote: &QpEnd) -> Result<()> {
-        connect(&*self.inner, self.qp_type, local, psn, remote)
+        connect(&*self.inner, self.qp_type, local, psn, remote)?;
+        self.remote.get_or_init(|| remote.qp);
+        Ok(())
     }
 
     /// Joins a UD QP to a multicast group. May block briefly.

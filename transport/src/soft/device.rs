@@ -53,6 +53,7 @@ impl<F: Fabric> SoftDevice<F> {
     pub fn new(fabric: F) -> Self {
         let info = fabric.describe(DeviceInfo {
             name: fabric.name().to_owned(),
+            port: 1,
             max_cq_entries: MAX_CQ_ENTRIES,
             max_srq_depth: MAX_SRQ_DEPTH,
             max_qp_depth: MAX_QP_DEPTH,

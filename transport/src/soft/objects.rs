@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::adapter::Claim;
 use super::device::{Context, Home};
@@ -55,6 +56,10 @@ impl<F: Fabric> QueuePair for SoftQp<F> {
 
     fn state(&self) -> Result<QpState> {
         Ok(self.status.state())
+    }
+
+    fn rnr_retries(&self) -> Option<u64> {
+        Some(self.status.rnr_retries.load(Ordering::Relaxed))
     }
 
     fn join(self: Arc<Self>, group: IpAddr, _local: &LocalPort) -> Result<Box<dyn Membership>> {

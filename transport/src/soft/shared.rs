@@ -96,6 +96,7 @@ pub(super) struct QpStatus {
     peer_gid: [AtomicU64; 2],
     /// Changes to RESET that the QP's engine has yet to carry out.
     resets_in_the_mail: AtomicU32,
+    pub rnr_retries: AtomicU64,
 }
 
 const STATES: [QpState; 6] = {
@@ -114,8 +115,8 @@ fn peer_bits(peer: QpNumber, psn: Psn) -> u64 {
 
 impl QpStatus {
     pub fn new(context: EventContext) -> Self {
-        let (word, peer_gid, resets_in_the_mail) = Default::default();
-        Self { context, word, peer_gid, resets_in_the_mail }
+        let (word, peer_gid, resets_in_the_mail, rnr_retries) = Default::default();
+        Self { context, word, peer_gid, resets_in_the_mail, rnr_retries }
     }
 
     pub fn state(&self) -> QpState {

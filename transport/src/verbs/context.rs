@@ -112,6 +112,7 @@ impl Context {
         let count = |limit: i32| u32::try_from(limit).unwrap_or(0);
         let info = DeviceInfo {
             name: adapter.name.clone(),
+            port: port.number,
             max_cq_entries: count(attr.max_cqe),
             max_srq_depth: count(attr.max_srq_wr),
             max_qp_depth: count(attr.max_qp_wr),

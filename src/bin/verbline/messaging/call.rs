@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut endpoint = Endpoint::new(&args.network)?;
+    let mut endpoint = Endpoint::client(&args.network)?;
     let request = match &args.body {
         Some(body) => body.as_bytes().to_vec(),
         None => input::read_all(&endpoint.stop)?.ok_or_else(|| interrupted("the call was made"))?,

@@ -36,11 +36,20 @@ struct Peers {
 }
 
 impl Endpoint {
-    pub fn new(network: &NetworkArgs) -> Result<Self> {
-        let mode = network.poll_mode().unwrap_or_default();
+    pub fn client(network: &NetworkArgs) -> Result<Self> {
+        Self::new(network, false)
+    }
+
+    /// One that `res` and `watch` can look into.
+    pub fn server(network: &NetworkArgs) -> Result<Self> {
+        Self::new(network, true)
+    }
+
+    fn new(network: &NetworkArgs, inspect: bool) -> Result<Self> {
         let stop = Stop::on_signals()?;
-        let worker = network.builder(mode)?.max_message_len(MAX_MESSAGE_LEN).build()?;
-        Ok(Self { worker, stop, mode, peers: Peers::default() })
+        let builder = network.builder(network.poll_mode().unwrap_or_default())?;
+        let worker = builder.max_message_len(MAX_MESSAGE_LEN).inspect(inspect).build()?;
+        Ok(Self { mode: worker.poll_mode(), worker, stop, peers: Peers::default() })
     }
 
     /// How many were evicted or failed while they were subscribed. Each has been reported.

@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut endpoint = Endpoint::new(&args.network)?;
+    let mut endpoint = Endpoint::server(&args.network)?;
     let topic = endpoint.worker.topic(&args.topic);
     let topic =
         topic.map_err(|error| Failure::usage(format!("{error}; write it like prices.eur")))?;

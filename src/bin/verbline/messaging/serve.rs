@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut endpoint = Endpoint::new(&args.network)?;
+    let mut endpoint = Endpoint::server(&args.network)?;
     endpoint.worker.serve("echo")?;
     endpoint.listen(&args.listen)?;
     while !endpoint.stop.is_requested() {

@@ -63,7 +63,7 @@ impl From<LagChoice> for Lag {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut endpoint = Endpoint::new(&args.network)?;
+    let mut endpoint = Endpoint::client(&args.network)?;
     let mut output = Output::start()?;
     let subscription = subscribe(&mut endpoint, args)?;
     let ended = print_messages(&mut endpoint, subscription, &mut output, args.count);

@@ -1,5 +1,6 @@
 //! The sending half of the engine: posting, retrying, completing and flushing.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::completions::Completions;
@@ -299,6 +300,7 @@ fn judge(qp: &mut Qp, verdict: Verdict, links: &impl Links) -> Progress {
         Verdict::Exhausted => return Progress::Done(Status::EXHAUSTED),
         Verdict::Invalid => return Progress::Done(Status::REMOTE_INVALID_REQUEST),
         Verdict::NoBuffer(timer) => {
+            qp.status.rnr_retries.fetch_add(1, Ordering::Relaxed);
             let limit = (qp.retries.rnr_count != RNR_FOR_EVER).then_some(qp.retries.rnr_count);
             (&mut qp.attempts.no_buffer, limit, timer.duration(), Status::RNR_RETRY_EXCEEDED)
         }

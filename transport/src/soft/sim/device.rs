@@ -140,6 +140,10 @@ impl QueuePair for SimQp {
         self.0.inner.max_inline()
     }
 
+    fn rnr_retries(&self) -> Option<u64> {
+        self.0.inner.rnr_retries()
+    }
+
     fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         let action = "modify a QP";
         let qp = self.0.alive(action)?;
