@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbline_transport::device::Status;
-use verbline_transport::queue::{Qp, QpId};
+use verbline_transport::queue::{Qp, QpFailure, QpId};
 
 use super::connection::{Awaits, Cause, Phase};
 use super::link::Link;
@@ -47,7 +46,7 @@ impl Worker {
                 }
                 Mail::Retire { qp, handle, cause } => {
                     self.request(Request::Dispose(Box::new(handle)));
-                    self.on_qp_failed(qp, &cause);
+                    self.on_qp_failed(qp, &QpFailure::other(cause));
                 }
                 Mail::Rebuilt { port, name, queue } => self.on_rebuilt(port, name, *queue),
                 Mail::RebuildFailed { port, error } => {
@@ -174,7 +173,7 @@ impl Worker {
 
     /// Ends the connections on a QP, and only those.
     #[cold]
-    pub(super) fn on_qp_failed(&mut self, serial: Serial, cause: &str) {
+    pub(super) fn on_qp_failed(&mut self, serial: Serial, cause: &QpFailure) {
         let Some(&HeldQp { port, id, owner, draining: false, .. }) = self.qps.get(&serial) else {
             return;
         };
@@ -189,8 +188,7 @@ impl Worker {
             }
         };
         let device = &self.outlets.ports[port.0].name;
-        let exhausted = cause == Status::EXHAUSTED.to_string();
-        let kind = if exhausted { ErrorKind::Exhausted } else { ErrorKind::Transport };
+        let kind = if cause.is_exhausted() { ErrorKind::Exhausted } else { ErrorKind::Transport };
         let error = Error::new(kind, format!("the QP on {device} failed: {cause}"));
         users.into_iter().for_each(|token| self.fail_unexplained(token, error.clone()));
         self.lose_datagrams(serial, &error);

@@ -234,7 +234,8 @@ mod tests {
         let deadline = Instant::now() + PATIENCE;
         for _ in 0..20 {
             let old = worker.bind_datagrams(Transport::Shm).unwrap();
-            worker.on_qp_failed(worker.datagrams.bindings[0].lease.qp_serial, "a test said so");
+            let cause = verbline_transport::queue::QpFailure::other("a test said so");
+            worker.on_qp_failed(worker.datagrams.bindings[0].lease.qp_serial, &cause);
             assert_eq!(worker.send_to(old, b"late"), Err(SendToError::NotBound));
             let mut heard = false;
             while !heard {

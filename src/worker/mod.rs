@@ -48,7 +48,7 @@ mod subscribe;
 mod survey;
 mod timers;
 mod transfers;
-mod wait;
+pub(crate) mod wait;
 
 use std::any::Any;
 use std::collections::BTreeMap;

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use verbline_transport::device::{AsyncEvent, DeviceError, EventKind};
-use verbline_transport::queue::Queue;
+use verbline_transport::queue::{QpFailure, Queue};
 
 use super::connection::{Cause, Connection, Phase};
 use super::sleeper::Source;
@@ -52,12 +52,12 @@ impl Worker {
                 self.request(Request::QpFailed { qp });
             }
             (QpFatal | QpRequestError | QpAccessError, Some(qp)) => {
-                self.on_qp_failed(qp, &kind.to_string());
+                self.on_qp_failed(qp, &QpFailure::other(kind));
             }
             (EventKind::PathMigrationError, Some(qp))
                 if held.is_some_and(|held| held.handle.has_failed()) =>
             {
-                self.on_qp_failed(qp, &kind.to_string());
+                self.on_qp_failed(qp, &QpFailure::other(kind));
             }
             (CqError | SrqError | DeviceFatal, _) => {
                 let action = format!("use {}", home.name);
@@ -82,7 +82,7 @@ impl Worker {
         let home = &self.outlets.ports[port.0];
         self.sleeper.forget(home.queue.descriptor());
         for serial in home.serials.values().copied().collect::<Vec<_>>() {
-            self.on_qp_failed(serial, &cause.to_string());
+            self.on_qp_failed(serial, &QpFailure::other(cause));
         }
         // Flushes may have come first, and this explains them better than any peer could.
         for token in self.agenda.ending.clone() {

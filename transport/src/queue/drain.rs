@@ -11,7 +11,7 @@
 use std::time::Instant;
 
 use super::context::{Context, Key, Kind};
-use super::{Event, Progress, QpId, Queue, Sweep};
+use super::{Event, Progress, QpFailure, QpId, Queue, Sweep};
 use crate::device::{
     CompletionQueue, DeviceError, QpAttributes, QpState, QpType, SendRequest, Span, Status,
 };
@@ -125,13 +125,13 @@ impl Queue {
 
     /// Stops a QP's sends, and tells its owner the first time.
     #[cold]
-    pub(super) fn fail_qp(&mut self, key: Key, cause: impl FnOnce() -> String) {
+    pub(super) fn fail_qp(&mut self, key: Key, cause: impl FnOnce() -> QpFailure) {
         if let Some(sender) = self.senders.get_mut(key)
             && matches!(sender.phase, Phase::Active | Phase::Failing(_))
         {
             let last_wqe_reached = matches!(sender.phase, Phase::Failing(_));
             sender.phase = Phase::Failed { last_wqe_reached };
-            self.events.push_back(Event::QpFailed { qp: QpId(key), cause: cause().into() });
+            self.events.push_back(Event::QpFailed { qp: QpId(key), cause: cause() });
         }
     }
 
@@ -182,7 +182,7 @@ impl Queue {
             if !self.has_swept(sweep) {
                 return false;
             }
-            self.fail_qp(key, || "the device moved the QP to the error state".into());
+            self.fail_qp(key, || QpFailure::other("the device moved the QP to the error state"));
         }
         let Some(drain) = self.drain_of(key) else { return true };
         match (drain.sweep, drain.marker) {

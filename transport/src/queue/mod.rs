@@ -8,6 +8,7 @@ mod context;
 mod datagram;
 mod drain;
 mod exposure;
+mod failure;
 mod gone;
 mod pin;
 mod pool;
@@ -30,6 +31,7 @@ pub use self::budget::{Budget, LEAST_PER_WORKER, LEAST_WITH_HEADROOM, Plan, lock
 use self::context::{Context, ContextTable, Key, Kind};
 pub use self::datagram::{Datagram, Source};
 pub use self::exposure::Exposure;
+pub use self::failure::QpFailure;
 pub(crate) use self::gone::Gone;
 pub(crate) use self::pin::Pinned;
 use self::pool::{BufferIndex, Pool};
@@ -94,8 +96,8 @@ pub enum Event {
     QpFailed {
         /// Which.
         qp: QpId,
-        /// Why, for people.
-        cause: Box<str>,
+        /// Why.
+        cause: QpFailure,
     },
     /// A QP has left the queue, and may be destroyed.
     Drained(QpId),

@@ -11,7 +11,7 @@ use super::drain::Phase;
 use super::pool::{BufferIndex, Holder, Loan};
 use super::supplier::{Ah, QKEY, Qp, Supplier};
 use super::transfer::Held;
-use super::{Event, Queue};
+use super::{Event, QpFailure, Queue};
 use crate::device::{CompletionQueue, DeviceError, QpHandle, QpNumber, Result, SendRequest, Span};
 use crate::device::{SrqNumber, Status, Target, WrId};
 
@@ -304,7 +304,7 @@ impl Queue {
         self.free_slots -= 1;
         self.counters.posts += 1;
         if let Err(error) = outcome {
-            self.fail_qp(owner, || error.cause.to_string());
+            self.fail_qp(owner, || QpFailure::other(error.cause));
         }
         true
     }
@@ -335,7 +335,7 @@ impl Queue {
         if let Err(error) = outcome {
             // Capacity is tracked here, so a refusal never means "try again". The drain retires
             // those that were posted and those that were not alike.
-            self.fail_qp(owner, || error.cause.to_string());
+            self.fail_qp(owner, || QpFailure::other(error.cause));
         }
     }
 
@@ -356,7 +356,7 @@ impl Queue {
             return;
         };
         if status != Status::SUCCESS {
-            self.fail_qp(owner, || status.to_string());
+            self.fail_qp(owner, || QpFailure::Completed(status));
         }
         // After a failure the silent ones before it count as failed too: a device need not
         // report each unsignalled send that it flushes.

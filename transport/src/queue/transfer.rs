@@ -168,7 +168,7 @@ impl Queue {
         self.free_slots -= 1;
         if let Err(cause) = outcome {
             // A device may have queued what it refused, so the drain retires it.
-            self.fail_qp(owner, || cause.to_string());
+            self.fail_qp(owner, || super::QpFailure::other(cause));
         }
     }
 }

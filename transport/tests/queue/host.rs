@@ -214,7 +214,10 @@ impl Host {
             }
             Event::QpFailed { qp, cause } => {
                 assert!(self.qps.contains_key(&qp), "a drained QP failed");
-                assert!(self.failed.insert(qp, cause).is_none(), "a QP failed twice");
+                assert!(
+                    self.failed.insert(qp, cause.to_string().into()).is_none(),
+                    "a QP failed twice"
+                );
                 self.queue.drain(qp, drain_deadline);
             }
             Event::Drained(qp) => {
