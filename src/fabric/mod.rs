@@ -13,12 +13,15 @@
 //! }
 //! ```
 
+mod adapter;
 mod inventory;
+mod resources;
 mod survey;
 mod watch;
 
 pub use inventory::{Device, Gid, GidKind, Guid, Inventory, Limits, LinkLayer, PKey, Port};
 pub use inventory::{PortState, Problem, ProblemKind};
+pub use resources::{Listing, ResourceKind, Resources, Row, Value};
 pub use survey::Survey;
 pub use watch::Watcher;
 

@@ -1,12 +1,15 @@
 //! `verbline devices`: a paragraph for each device.
 
+use std::env;
 use std::fmt::Display;
 use std::net::IpAddr;
 
-use verbline::fabric::{Device, Limits, Port, Survey};
+use verbline::Worker;
+use verbline::fabric::{Device, Inventory, Limits, Port, Survey};
 
 use crate::failure::{Failure, Result, note};
 use crate::table::{self, Table, escaped};
+use crate::units::parse_device;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,28 +40,47 @@ pub struct Named {
 impl Named {
     /// Takes iproute2's `NAME/PORT` too.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let (name, port) = text.split_once([':', '/']).map_or((text, None), |(a, b)| (a, Some(b)));
-        match port.map(str::parse).transpose() {
-            Ok(port) if !name.is_empty() && port != Some(0) => Ok(Self { name: name.into(), port }),
-            _ => {
-                Err("expected a name and perhaps a port from 1 to 255, such as mlx5_0 or mlx5_0:1")
+        parse_device(&text.replacen('/', ":", 1)).map(|(name, port)| Self { name, port })
+    }
+
+    /// Fails unless the host has it.
+    pub fn check(&self) -> Result<()> {
+        self.narrow(&mut Survey::new().run())
+    }
+
+    fn narrow(&self, Inventory { devices, problems, .. }: &mut Inventory) -> Result<()> {
+        let Self { name, port } = self;
+        let names = joined(devices.iter().map(|device| &device.name), " or ");
+        devices.retain(|device| device.name == *name);
+        let Some(device) = devices.first_mut() else {
+            let why = problems.iter().find(|it| it.device.as_ref().is_none_or(|it| it == name));
+            return Err(Failure::new(match why {
+                Some(why) => format!("there is no usable device {name:?}, only {names}: {why}"),
+                None => format!("there is no device {name:?}; use {names}"),
+            }));
+        };
+        problems.clear();
+        let numbers = joined(device.ports.iter().map(|port| port.number), " or ");
+        device.ports.retain(|each| port.is_none_or(|number| number == each.number));
+        match port {
+            Some(port) if device.ports.is_empty() => {
+                Err(Failure::new(format!("{name} has no port {port}; use port {numbers}")))
             }
+            _ => Ok(()),
         }
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut survey = Survey::new();
+    // A mistake in another setting must not hide the devices.
+    let steering = ["VERBLINE_DEVICE", "VERBLINE_GID_INDEX"];
+    let variables = env::vars_os().filter(|(name, _)| steering.iter().any(|it| name == it));
+    let mut survey = Survey::of(&Worker::builder().environment(variables))?;
     survey = args.near.into_iter().fold(survey, Survey::near);
     survey = args.gid_index.into_iter().fold(survey, Survey::gid_index);
     let mut inventory = survey.run();
-    if let Some(Named { name, port }) = &args.device {
-        if let Some(problem) = inventory.problems.iter().find(|it| it.device.as_ref() == Some(name))
-        {
-            return Err(Failure::new(problem));
-        }
-        inventory.devices = vec![pick(&inventory.devices, name, *port)?];
-        inventory.problems.clear();
+    if let Some(named) = &args.device {
+        named.narrow(&mut inventory)?;
     }
     if args.json {
         return table::print(table::json(&inventory));
@@ -66,21 +88,6 @@ pub fn run(args: &Args) -> Result<()> {
     table::print(inventory.devices.iter().map(paragraph).collect::<Vec<_>>().join("\n"))?;
     inventory.problems.iter().for_each(|problem| note(format_args!("note: {}", escaped(problem))));
     Ok(())
-}
-
-fn pick(devices: &[Device], name: &str, port: Option<u8>) -> Result<Device> {
-    let Some(mut device) = devices.iter().find(|device| device.name == name).cloned() else {
-        let names = joined(devices.iter().map(|device| &device.name), " or ");
-        return Err(Failure::new(format!("there is no device {name:?}; use {names}")));
-    };
-    let numbers = joined(device.ports.iter().map(|port| port.number), " or ");
-    device.ports.retain(|each| port.is_none_or(|number| number == each.number));
-    match port {
-        Some(port) if device.ports.is_empty() => {
-            Err(Failure::new(format!("{name} has no port {port}; use port {numbers}")))
-        }
-        _ => Ok(device),
-    }
 }
 
 fn joined(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {

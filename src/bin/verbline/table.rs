@@ -21,7 +21,6 @@ pub struct Table {
 
 impl Table {
     /// [`Table::default`] has no headings.
-    #[allow(dead_code)]
     pub fn new(headings: impl IntoIterator<Item = impl Display>) -> Self {
         let mut table = Self::default();
         table.row(headings);
