@@ -1,8 +1,8 @@
 //! What can go wrong, each in one line that names the cause and, where there is one, the remedy.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use verbline_transport::device::DeviceError;
 
@@ -19,7 +19,7 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A setting, address or key is invalid.
+    /// A setting, address or key is invalid, or a method was used where it cannot work.
     InvalidInput,
     /// The transport or QP kind that was asked for is not available between these two nodes.
     Unavailable,
@@ -158,6 +158,29 @@ impl Error {
     /// What became of the call, the stream or the messages that it is about.
     pub fn outcome(&self) -> Outcome {
         self.outcome
+    }
+}
+
+/// The nearest kind of I/O error, which [holds](io::Error::downcast) the error itself.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use {ErrorKind as Ours, io::ErrorKind as Io};
+        let kind = match error.kind {
+            Ours::InvalidInput | Ours::TooLarge => Io::InvalidInput,
+            Ours::Unavailable => Io::Unsupported,
+            Ours::Unreachable | Ours::Refused | Ours::WrongPeer => Io::ConnectionRefused,
+            Ours::UnknownMethod | Ours::Overloaded => Io::ConnectionRefused,
+            Ours::Unauthenticated | Ours::Revoked => Io::PermissionDenied,
+            Ours::PeerLost | Ours::Aborted | Ours::Cancelled | Ours::Remote => Io::ConnectionReset,
+            Ours::PresumedDead | Ours::Transport | Ours::Evicted => Io::ConnectionAborted,
+            Ours::PeerSilent | Ours::Stalled | Ours::TimedOut => Io::TimedOut,
+            Ours::Protocol | Ours::Codec => Io::InvalidData,
+            Ours::Closed => Io::BrokenPipe,
+            Ours::Full => Io::WouldBlock,
+            Ours::InUse => Io::ResourceBusy,
+            Ours::Exhausted => Io::Other,
+        };
+        Self::new(kind, error)
     }
 }
 

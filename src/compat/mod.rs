@@ -7,3 +7,5 @@ pub(crate) mod serde;
 
 #[cfg(feature = "serde")]
 pub use self::serde::TypedCall;
+#[cfg(feature = "tokio")]
+pub use crate::node::{ByteStream, Listener};

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use super::Node;
 use super::command::Commands;
-use super::operation::ThreadRole;
+use super::operation::{Home, ThreadRole};
 use super::reactor::Reactor;
 use super::shared::{Handle, Shared};
 use super::tasks::{Spawner, Task, Tasks};
@@ -74,7 +74,7 @@ impl Builder<Threads> {
     pub fn start(self) -> Result<Node, Error> {
         let Self { settings, threads } = self;
         let workers = Builder { settings, threads: () }.build_many(threads.count()?)?;
-        let (node, reactors) = threads.assemble(workers, Some(std::process::id()));
+        let (node, reactors) = threads.assemble(workers, Some(std::process::id()), Home::default());
         let started = threads.spawn(&node, reactors).and_then(|()| threads.listen(&node));
         started.map(|()| node)
     }
@@ -94,10 +94,25 @@ impl Threads {
         }
     }
 
+    /// For a node with no threads of its own.
+    #[cfg(feature = "tokio")]
+    pub(super) fn borrowed(
+        mut self,
+        spawn: impl Fn(Task) + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        if self.cores.is_some() || self.handler_threads.is_some() {
+            let message = "`pin` and `handler_threads` are for a node's own threads; on a runtime, leave them out and set up the runtime's";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.spawner.get_or_insert_with(|| Arc::new(spawn));
+        Ok(self)
+    }
+
     pub(super) fn assemble(
         &self,
         workers: Vec<Worker>,
         process: Option<u32>,
+        home: Home,
     ) -> (Node, Vec<Reactor>) {
         let commons = workers[0].commons();
         let handler_threads = self.handler_threads.unwrap_or(workers.len().max(2));
@@ -121,6 +136,7 @@ impl Threads {
             stopping: Default::default(),
             life: Default::default(),
             process,
+            home,
         });
         let epoch = shared.environment.random();
         let reactors = workers.into_iter().map(|worker| Reactor::new(worker, &shared, epoch));

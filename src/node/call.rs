@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::Peer;
 use super::command::{Command, Ticket, Work};
-use super::operation::{block_on, poll_once, wake};
+use super::operation::{poll_once, wake};
 use super::peer::Route;
 use crate::wire::name::Name;
 use crate::{CallId, CallOptions, Error, ErrorKind};
@@ -118,7 +118,7 @@ impl Call {
     ///
     /// In an inline or deferred handler, where blocking would stop the reactor.
     pub fn wait(self) -> Result<Bytes, Error> {
-        block_on(self)
+        self.peer.node.home.wait(matches!(self.stage, Stage::Sent(_)), self)
     }
 
     /// Sends it if it has not been sent, and returns the result if that is there. It never blocks.

@@ -4,8 +4,9 @@
 //! calls of a peer, the requests in hand, a stream's single reminder, the publications in transit.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -90,6 +91,9 @@ impl Command {
 pub(super) struct Commands {
     queue: SegQueue<Command>,
     asleep: AtomicBool,
+    /// Like `asleep`, for a reactor that is a task.
+    suspended: AtomicBool,
+    task: OnceLock<Waker>,
     closed: AtomicBool,
     signal: Arc<Signal>,
     tickets: AtomicU64,
@@ -97,8 +101,8 @@ pub(super) struct Commands {
 
 impl Commands {
     pub fn new(signal: Arc<Signal>) -> Self {
-        let (queue, asleep, closed, tickets) = Default::default();
-        Self { queue, asleep, closed, signal, tickets }
+        let (queue, asleep, suspended, task, closed, tickets) = Default::default();
+        Self { queue, asleep, suspended, task, closed, signal, tickets }
     }
 
     pub fn ticket(&self) -> Ticket {
@@ -132,6 +136,26 @@ impl Commands {
         if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
             self.signal.raise();
         }
+        // Unlike the program's wakers, tokio's only queues its task, so a lock may be held.
+        if self.suspended.load(Ordering::Relaxed) && self.suspended.swap(false, Ordering::Acquire) {
+            self.task.get().into_iter().for_each(Waker::wake_by_ref);
+        }
+    }
+
+    /// Has the next command wake the reactor's task, which is always the same one.
+    #[cfg(feature = "tokio")]
+    pub fn suspend_task(&self, task: &Waker) {
+        self.task.get_or_init(|| task.clone());
+        self.suspended.store(true, Ordering::Release);
+        fence(Ordering::SeqCst);
+        if self.is_pending() {
+            self.rouse();
+        }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub fn resume_task(&self) {
+        self.suspended.store(false, Ordering::Relaxed);
     }
 
     pub fn pop(&self) -> Option<Command> {

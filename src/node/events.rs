@@ -132,7 +132,7 @@ impl Node {
     ///
     /// Once the node has been shut down and none is left.
     pub fn event(&self) -> Operation<impl Future<Output = Result<NodeEvent, Error>> + Send + '_> {
-        Operation::new(self.0.events.until(|events| events.take(&self.0.shared)))
+        Operation::new(&self.0, self.0.events.until(|events| events.take(&self.0.shared)))
     }
 
     /// What [`event`](Self::event) would give at once, or `None` if it would wait.

@@ -74,7 +74,7 @@ impl Node {
     ///
     /// Once the node has been shut down and none is left.
     pub fn recv(&self) -> Operation<impl Future<Output = Result<Message, Error>> + Send + '_> {
-        Operation::new(self.0.inbox.until(|inbox| inbox.take(&self.0.shared)))
+        Operation::new(&self.0, self.0.inbox.until(|inbox| inbox.take(&self.0.shared)))
     }
 
     /// What [`recv`](Self::recv) would give at once, or `None` if it would wait.
@@ -120,7 +120,7 @@ impl Peer {
         message: M,
     ) -> Operation<impl Future<Output = Result<(), Error>> + Send + use<'_, M>> {
         let mut message = message.into();
-        Operation::new(async move {
+        Operation::new(&self.node, async move {
             loop {
                 let pipe = self.outbox()?;
                 let sent = pipe.state.until(|state| match &state.ended {
@@ -156,7 +156,7 @@ impl Peer {
     /// If some may be lost, because the connection failed or the peer
     /// [stalled](crate::Builder::stall_timeout).
     pub fn flush(&self) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
-        Operation::new(async {
+        Operation::new(&self.node, async {
             let Some(pipe) = self.route.outbox.lock().clone() else { return Ok(()) };
             let mut wanted = None;
             let flushed = pipe.state.until(|state| {

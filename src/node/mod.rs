@@ -5,12 +5,19 @@
 
 mod buffer;
 mod builder;
+#[cfg(feature = "tokio")]
+mod byte_stream;
 mod call;
 mod command;
 mod events;
 mod feed;
+#[cfg(feature = "tokio")]
+mod hosted;
+mod listener;
 mod messages;
 mod operation;
+#[cfg(feature = "tokio")]
+mod pacer;
 mod peer;
 mod pipe;
 mod publisher;
@@ -32,8 +39,11 @@ use std::fmt;
 use std::net::SocketAddr;
 
 pub use self::builder::NodeBuilder;
+#[cfg(feature = "tokio")]
+pub use self::byte_stream::ByteStream;
 pub use self::call::Call;
 pub use self::events::NodeEvent;
+pub use self::listener::Listener;
 pub use self::messages::Message;
 pub use self::operation::Operation;
 pub use self::peer::Peer;

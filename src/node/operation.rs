@@ -10,7 +10,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use crate::Error;
+use super::shared::Shared;
+use crate::{BatchError, Error, Outcome};
 
 /// Whose thread this is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +39,43 @@ impl ThreadRole {
     }
 }
 
+/// Where a node's reactors run. By default that is on threads of their own.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Home {
+    #[cfg(feature = "tokio")]
+    pub runtime: Option<tokio::runtime::Id>,
+}
+
+impl Home {
+    pub fn is_a_runtime(self) -> bool {
+        #[cfg(feature = "tokio")]
+        return self.runtime.is_some();
+        #[cfg(not(feature = "tokio"))]
+        false
+    }
+
+    /// Refuses to block a thread that the reactors need.
+    pub fn check_may_block(self) -> Result<(), Error> {
+        #[cfg(feature = "tokio")]
+        if self.runtime.is_some_and(super::hosted::is_driving) {
+            let message = "cannot block a thread of the tokio runtime that runs this node; use `.await` in place of `wait`";
+            return Err(Error::new(crate::ErrorKind::InvalidInput, message));
+        }
+        Ok(())
+    }
+
+    /// Blocks on a future that may have `begun` to send something already.
+    pub fn wait<T>(
+        self,
+        begun: bool,
+        future: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let outcome = if begun { Outcome::Unknown } else { Outcome::NotSent };
+        self.check_may_block().map_err(|error| error.with_outcome(outcome))?;
+        block_on(future)
+    }
+}
+
 /// Runs the program's code on a thread of the node's, which its panic must not end.
 pub(super) fn contain<T>(run: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(run)).ok()
@@ -54,24 +92,46 @@ pin_project_lite::pin_project! {
     /// Unless its method says otherwise it does nothing until then, and dropping it before it is
     /// ready sends nothing and loses nothing.
     #[must_use = "it does nothing until it is awaited or waited for"]
-    pub struct Operation<F> {
+    pub struct Operation<F: Future> {
         #[pin]
         future: F,
+        home: Home,
+        // What `wait` gives where it must not block, from an error and the number of its parts.
+        refusal: fn(Error, usize) -> F::Output,
+        parts: usize,
+    }
+}
+
+impl<T, F: Future<Output = Result<T, Error>>> Operation<F> {
+    pub(super) fn new(node: &Shared, future: F) -> Self {
+        Self { future, home: node.home, refusal: |error, _| Err(error), parts: 1 }
+    }
+}
+
+impl<F: Future<Output = Result<(), BatchError>>> Operation<F> {
+    pub(super) fn batch(node: &Shared, entries: usize, future: F) -> Self {
+        let refusal = |error, entries| Err(super::regions::fail_whole_batch(error, entries));
+        Self { future, home: node.home, refusal, parts: entries }
     }
 }
 
 impl<F: Future> Operation<F> {
-    pub(crate) fn new(future: F) -> Self {
-        Self { future }
+    pub(super) fn infallible(home: Home, future: F) -> Self {
+        Self { future, home, refusal: |error, _| panic!("{error}"), parts: 1 }
     }
 
-    /// Blocks the calling thread until it is ready.
+    /// Blocks the calling thread until it is ready. On a thread of the tokio runtime that runs its
+    /// node, it fails at once as [`InvalidInput`](crate::ErrorKind::InvalidInput).
     ///
     /// # Panics
     ///
-    /// In an inline or deferred handler, where blocking would stop the reactor.
+    /// In an inline or deferred handler, where blocking would stop the reactor. On such a runtime
+    /// too, if its output has no way to fail.
     pub fn wait(self) -> F::Output {
-        block_on(self.future)
+        match self.home.check_may_block() {
+            Ok(()) => block_on(self.future),
+            Err(error) => (self.refusal)(error, self.parts),
+        }
     }
 
     /// Like [`wait`](Self::wait), but gives up after `timeout`.
@@ -83,6 +143,7 @@ impl<F: Future> Operation<F> {
     where
         F: Future<Output = Result<T, Error>>,
     {
+        self.home.check_may_block()?;
         let outcome = block_until(Instant::now().checked_add(timeout), self.future);
         outcome.unwrap_or_else(|| Err(Error::timed_out(timeout)))
     }
@@ -96,7 +157,7 @@ impl<F: Future> Future for Operation<F> {
     }
 }
 
-impl<F> fmt::Debug for Operation<F> {
+impl<F: Future> fmt::Debug for Operation<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operation").finish_non_exhaustive()
     }
@@ -115,7 +176,7 @@ impl Wake for Unparker {
     }
 }
 
-pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+pub(super) fn block_on<F: Future>(future: F) -> F::Output {
     block_until(None, future).expect("only a deadline ends the wait early")
 }
 

@@ -116,7 +116,7 @@ impl Peer {
     ///
     /// Why the dial failed.
     pub fn connect(&self) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
-        Operation::new(async {
+        Operation::new(&self.node, async {
             let answer = Answer::default();
             let work = Work::Connect(Arc::clone(&answer));
             self.start(self.route.commands.ticket(), None, false, work);

@@ -16,7 +16,7 @@ pub(super) struct Pipe {
     pub route: Ticket,
     pub ticket: Ticket,
     commands: Arc<Commands>,
-    backlog: usize,
+    pub backlog: usize,
     pub window: usize,
     pub state: Watched<PipeState>,
 }
@@ -31,9 +31,14 @@ pub(super) enum Outgoing {
 /// How a stream ends when the program lets go of it.
 pub(super) enum Farewell {
     Cancel,
-    /// These two follow what has been sent.
+    /// These follow what has been sent.
     Release,
     Reject(String),
+    /// The opener's: it waits for the peer to finish, and cancels one that goes on sending.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    HangUp {
+        discarded: usize,
+    },
 }
 
 #[derive(Default)]
@@ -64,6 +69,22 @@ pub(super) struct PipeState {
     /// A message has been taken since the reactor last looked.
     pub read: bool,
     pub peer_finished: bool,
+}
+
+impl PipeState {
+    /// `None` until the worker has all that was accepted, or never will.
+    #[cfg(feature = "tokio")]
+    pub fn flushed(&self) -> Option<Result<(), Error>> {
+        match &self.ended {
+            Some(Err(error)) => Some(Err(error.clone())),
+            Some(Ok(())) if self.outgoing_cost > 0 => Some(Err(unwanted())),
+            _ => self.outgoing.is_empty().then_some(Ok(())),
+        }
+    }
+}
+
+fn unwanted() -> Error {
+    Error::new(ErrorKind::Closed, "the peer has ended the stream, and wants no more")
 }
 
 impl Pipe {
@@ -122,21 +143,29 @@ impl Pipe {
         state: &mut PipeState,
         message: &mut Bytes,
     ) -> Option<Result<(), Error>> {
-        let (len, limit) = (message.len(), state.longest);
-        let closed = |why| Err(Error::new(ErrorKind::Closed, why));
+        let admitted = self.admits(state, message.len())?;
+        Some(admitted.map(|()| self.accept(state, std::mem::take(message))))
+    }
+
+    /// `None` if there is no room now.
+    pub fn admits(&self, state: &PipeState, len: usize) -> Option<Result<(), Error>> {
+        let limit = state.longest;
         Some(match &state.ended {
             Some(Err(error)) => Err(error.clone()),
-            _ if state.finished => closed("this side has finished the stream"),
-            Some(Ok(())) => closed("the peer has ended the stream, and wants no more"),
+            _ if state.finished => {
+                Err(Error::new(ErrorKind::Closed, "this side has finished the stream"))
+            }
+            Some(Ok(())) => Err(unwanted()),
             None if len > limit => Err(SendError::TooLarge { len, limit }.into()),
             None if state.outgoing_cost > 0 && state.outgoing_cost >= self.backlog => return None,
-            None => {
-                state.outgoing_cost += ENTRY_COST + len;
-                state.accepted += 1;
-                self.enqueue(state, Outgoing::Message(std::mem::take(message)));
-                Ok(())
-            }
+            None => Ok(()),
         })
+    }
+
+    pub fn accept(self: &Arc<Self>, state: &mut PipeState, message: Bytes) {
+        state.outgoing_cost += ENTRY_COST + message.len();
+        state.accepted += 1;
+        self.enqueue(state, Outgoing::Message(message));
     }
 
     pub fn conclude(self: &Arc<Self>) {
@@ -146,6 +175,10 @@ impl Pipe {
     }
 
     pub fn finish(self: &Arc<Self>) {
+        // Waking nobody the second time lets a task that waits on the pipe repeat this.
+        if self.state.lock().finished {
+            return;
+        }
         self.state.update(|state| {
             if !std::mem::replace(&mut state.finished, true) && state.ended.is_none() {
                 self.enqueue(state, Outgoing::Finish);

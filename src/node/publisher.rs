@@ -75,7 +75,7 @@ impl Node {
         transport: Transport,
         group: IpAddr,
     ) -> Operation<impl Future<Output = Result<DatagramAddress, Error>> + Send + '_> {
-        Operation::new(async move {
+        Operation::new(&self.0, async move {
             let mut joined = Err(Error::shut_down());
             for commands in &self.0.commands {
                 let answer = Answer::default();
@@ -150,7 +150,10 @@ impl Publisher {
         message: M,
     ) -> Operation<impl Future<Output = Result<u64, Error>> + Send + use<'_, M>> {
         let message = message.into();
-        Operation::new(self.node.topics.until(move |topics| self.offer(topics, &message)))
+        Operation::new(
+            &self.node,
+            self.node.topics.until(move |topics| self.offer(topics, &message)),
+        )
     }
 
     /// Like [`publish`](Self::publish), but never waits.
@@ -178,10 +181,13 @@ impl Publisher {
         &self,
         count: usize,
     ) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
-        Operation::new(self.node.topics.until(move |topics| {
-            let enough = topics.all[self.index.0].subscribers >= count;
-            enough.then_some(Ok(())).or_else(|| self.node.check_running().err().map(Err))
-        }))
+        Operation::new(
+            &self.node,
+            self.node.topics.until(move |topics| {
+                let enough = topics.all[self.index.0].subscribers >= count;
+                enough.then_some(Ok(())).or_else(|| self.node.check_running().err().map(Err))
+            }),
+        )
     }
 
     fn offer(&self, topics: &mut Topics, message: &Bytes) -> Option<Result<u64, Error>> {

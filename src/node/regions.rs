@@ -109,7 +109,7 @@ impl Node {
     ///
     /// Once the node has been shut down and none is left.
     pub fn notice(&self) -> Operation<impl Future<Output = Result<Notice, Error>> + Send + '_> {
-        Operation::new(self.0.notices.until(|notices| notices.take(&self.0.shared)))
+        Operation::new(&self.0, self.0.notices.until(|notices| notices.take(&self.0.shared)))
     }
 }
 
@@ -129,12 +129,10 @@ impl Peer {
         access: Access,
     ) -> Operation<impl Future<Output = Result<Grant, Error>> + Send + use<'_, R>> {
         let (region, range) = (region.clone(), region.resolve(range));
-        Operation::new(self.ask(move |promise| RegionWork::Grant {
-            region,
-            range,
-            access,
-            promise,
-        }))
+        Operation::new(
+            &self.node,
+            self.ask(move |promise| RegionWork::Grant { region, range, access, promise }),
+        )
     }
 
     /// Runs a batch, whose descriptors this peer must have granted on its present connection.
@@ -150,17 +148,15 @@ impl Peer {
         &self,
         batch: Batch,
     ) -> Operation<impl Future<Output = Result<(), BatchError>> + Send + '_> {
-        Operation::new(async move {
-            let count = batch.entries.len();
+        let count = batch.entries.len();
+        Operation::batch(&self.node, count, async move {
             let answer = if self.is_connected() {
                 self.ask(|promise| RegionWork::Transfer { batch, promise }).await
             } else {
                 let message = "the peer is not connected, so it has no grants; ask it for new ones";
                 Err(Error::new(ErrorKind::Closed, message))
             };
-            answer.unwrap_or_else(|first| {
-                Err(BatchError { entries: vec![Err(first.clone()); count], first })
-            })
+            answer.unwrap_or_else(|error| Err(fail_whole_batch(error, count)))
         })
     }
 
@@ -174,4 +170,8 @@ impl Peer {
         self.start(self.route.commands.ticket(), timeout, false, Work::Region(Box::new(work)));
         answer.until(Option::take).await
     }
+}
+
+pub(super) fn fail_whole_batch(first: Error, entries: usize) -> BatchError {
+    BatchError { entries: vec![Err(first.clone()); entries], first }
 }

@@ -117,7 +117,8 @@ impl Responder {
 
     /// Waits until the call [is cancelled](Self::is_cancelled).
     pub fn cancelled(&self) -> Operation<impl Future<Output = ()> + Send + '_> {
-        Operation::new(self.cancelled.until(|cancelled| cancelled.then_some(())))
+        let home = self.share.as_ref().map(|share| share.0.home).unwrap_or_default();
+        Operation::infallible(home, self.cancelled.until(|cancelled| cancelled.then_some(())))
     }
 
     pub(super) fn answer(&mut self, answer: Result<Bytes, String>) {

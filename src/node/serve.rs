@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_lite::FutureExt;
 
+use super::listener::Door;
 use super::operation::{ROLE, ThreadRole};
 use super::pipe::Farewell;
 use super::request::{DROPPED, PANICKED, Share};
@@ -24,6 +25,7 @@ pub(super) enum Service {
     Deferred(Arc<dyn Fn(Request, Responder) + Send + Sync>),
     Async(Arc<dyn Fn(Request, Responder) -> Task + Send + Sync>),
     Stream(Arc<dyn Fn(Request, Stream, Share) -> Task + Send + Sync>),
+    Listener(Arc<Door>),
 }
 
 impl Node {
@@ -54,7 +56,7 @@ impl Node {
                 }
             })
         };
-        self.add_service(method, Service::Async(Arc::new(begin)))
+        self.add_service(method, Service::Async(Arc::new(begin))).map(drop)
     }
 
     /// Answers calls to `method` on the reactor's own thread, which is fastest. Every connection
@@ -69,7 +71,7 @@ impl Node {
         R: Into<Bytes>,
     {
         let handler = move |request| handler(request).map(Into::into);
-        self.add_service(method, Service::Inline(Arc::new(handler)))
+        self.add_service(method, Service::Inline(Arc::new(handler))).map(drop)
     }
 
     /// Like [`serve_inline`](Self::serve_inline), but the handler may pass the [`Responder`] on,
@@ -82,7 +84,7 @@ impl Node {
     where
         H: Fn(Request, Responder) + Send + Sync + 'static,
     {
-        self.add_service(method, Service::Deferred(Arc::new(handler)))
+        self.add_service(method, Service::Deferred(Arc::new(handler))).map(drop)
     }
 
     /// Takes the streams that peers [open](crate::Peer::open) to `method`, with an async handler
@@ -110,10 +112,10 @@ impl Node {
                 verdict.1 = unless(verdict.0.pipe().failed(), run).await.and_then(Result::err);
             })
         };
-        self.add_service(method, Service::Stream(Arc::new(begin)))
+        self.add_service(method, Service::Stream(Arc::new(begin))).map(drop)
     }
 
-    fn add_service(&self, method: &str, service: Service) -> Result<(), Error> {
+    pub(super) fn add_service(&self, method: &str, service: Service) -> Result<Name, Error> {
         let name = Name::new(method).map_err(|why| Error::bad_name("method", method, why))?;
         let mut services = self.0.services.write();
         self.0.check_running()?;
@@ -123,8 +125,8 @@ impl Node {
         if matches!(service, Service::Async(_) | Service::Stream(_)) {
             self.0.shared.start_handler_threads()?;
         }
-        services.insert(name, service);
-        Ok(())
+        services.insert(name.clone(), service);
+        Ok(name)
     }
 }
 

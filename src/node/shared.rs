@@ -11,6 +11,7 @@ use verbline_transport::block::Blocks;
 use super::command::Commands;
 use super::events::Events;
 use super::messages::Inbox;
+use super::operation::Home;
 use super::peer::Routes;
 use super::publisher::Topics;
 use super::regions::Notices;
@@ -47,6 +48,7 @@ pub(super) struct Shared {
     pub life: Watched<Life>,
     /// The process whose threads run it. `None` in a simulation, which has none.
     pub process: Option<u32>,
+    pub home: Home,
 }
 
 impl Shared {

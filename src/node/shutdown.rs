@@ -78,8 +78,16 @@ pub(super) struct Life {
     over: bool,
 }
 
-/// Counts a thread as running, even if it panics or never starts.
-struct Running(Arc<Shared>, usize);
+/// Counts a thread or a reactor's task as running, even if it panics or never starts.
+pub(super) struct Running(Arc<Shared>, usize);
+
+impl Running {
+    pub fn begin(shared: &Arc<Shared>, role: ThreadRole) -> Self {
+        let kind = usize::from(role == ThreadRole::Handlers);
+        shared.life.lock().running[kind] += 1;
+        Self(Arc::clone(shared), kind)
+    }
+}
 
 impl Drop for Running {
     fn drop(&mut self) {
@@ -102,9 +110,9 @@ impl Node {
         if let Some(deadline) = shared.begin_shutdown(timeout) {
             shared.supervise_apart(deadline);
         }
-        Operation::new(async move {
-            shared.life.until(|life| life.over.then_some(life.abandoned)).await
-        })
+        let over =
+            async move { shared.life.until(|life| life.over.then_some(life.abandoned)).await };
+        Operation::infallible(self.0.home, over)
     }
 }
 
@@ -115,8 +123,7 @@ impl Shared {
         role: ThreadRole,
         run: impl FnOnce() + Send + 'static,
     ) -> Result<(), Error> {
-        let running = Running(Arc::clone(self), usize::from(role == ThreadRole::Handlers));
-        self.life.lock().running[running.1] += 1;
+        let running = Running::begin(self, role);
         let thread = std::thread::Builder::new().name(name).spawn(move || {
             let _running = running;
             ROLE.set(role);
@@ -127,13 +134,15 @@ impl Shared {
         Ok(())
     }
 
-    /// When the program has dropped the node, or a reactor has panicked.
+    /// When the program has dropped the node, a reactor has panicked, or its runtime has ended.
     pub fn shut_down_unasked(self: &Arc<Self>) {
         if self.is_inherited() {
             return std::mem::forget(Arc::clone(self));
         }
+        // A runtime may have no thread but this one, and sees to the end by itself.
+        let may_block = ROLE.get() == ThreadRole::Program && !self.home.is_a_runtime();
         match self.begin_shutdown(GRACE) {
-            Some(deadline) if ROLE.get() == ThreadRole::Program => self.supervise(deadline),
+            Some(deadline) if may_block => self.supervise(deadline),
             Some(deadline) => self.supervise_apart(deadline),
             None => {}
         }

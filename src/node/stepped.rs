@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::Node;
 use super::builder::Threads;
-use super::operation::ThreadRole;
+use super::operation::{Home, ThreadRole};
 use super::reactor::Reactor;
 use super::shared::Shared;
 use crate::{Error, Stats, Worker};
@@ -20,7 +20,7 @@ pub(crate) struct Stepped {
 
 impl Threads {
     pub(crate) fn start_stepped(&self, workers: Vec<Worker>) -> Result<(Node, Stepped), Error> {
-        let (node, reactors) = self.assemble(workers, None);
+        let (node, reactors) = self.assemble(workers, None, Home::default());
         let stepped = Stepped { shared: Arc::clone(&node.0.shared), reactors, busy: false };
         self.listen(&node).map(|()| (node, stepped))
     }

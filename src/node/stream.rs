@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_lite::future::Boxed;
 
 use super::command::Work;
-use super::operation::{block_on, poll_once};
+use super::operation::poll_once;
 use super::pipe::{Farewell, Pipe};
 use super::{Operation, Peer};
 use crate::wire::name::Name;
@@ -47,6 +47,11 @@ impl Stream {
         &self.0.pipe
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn was_opened_here(&self) -> bool {
+        self.0.opened_here
+    }
+
     /// Who is at the other end.
     pub fn peer(&self) -> &Peer {
         &self.0.peer
@@ -62,7 +67,10 @@ impl Stream {
         message: M,
     ) -> Operation<impl Future<Output = Result<(), Error>> + Send + use<'_, M>> {
         let (pipe, mut message) = (self.pipe(), message.into());
-        Operation::new(pipe.state.until(move |state| pipe.offer(state, &mut message)))
+        Operation::new(
+            &self.0.peer.node,
+            pipe.state.until(move |state| pipe.offer(state, &mut message)),
+        )
     }
 
     /// Like [`send`](Self::send), but never waits.
@@ -90,7 +98,7 @@ impl Stream {
         &self,
     ) -> Operation<impl Future<Output = Result<Option<Bytes>, Error>> + Send + '_> {
         let pipe = self.pipe();
-        Operation::new(pipe.state.until(|state| pipe.take(state)))
+        Operation::new(&self.0.peer.node, pipe.state.until(|state| pipe.take(state)))
     }
 
     /// What [`recv`](Self::recv) would give at once, or `None` if it would wait.
@@ -106,7 +114,7 @@ impl Stream {
     ///
     /// Why the stream has failed.
     pub fn close(&self) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
-        Operation::new(async {
+        Operation::new(&self.0.peer.node, async {
             self.finish();
             while self.recv().await?.is_some() {}
             if !self.0.opened_here {
@@ -185,7 +193,7 @@ impl Open {
     ///
     /// In an inline or deferred handler, where blocking would stop the reactor.
     pub fn wait(self) -> Result<Stream, Error> {
-        block_on(self)
+        self.peer.node.home.wait(self.started.is_some(), self)
     }
 
     /// Begins to open it, and returns the result if that is there. It never blocks.

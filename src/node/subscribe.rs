@@ -10,7 +10,7 @@ use futures_lite::future::Boxed;
 
 use super::command::Work;
 use super::feed::Feed;
-use super::operation::{block_on, poll_once};
+use super::operation::poll_once;
 use super::{Peer, Subscription};
 use crate::proto::topic;
 use crate::wire::name::Name;
@@ -77,7 +77,7 @@ impl Subscribe {
     ///
     /// In an inline or deferred handler, where blocking would stop the reactor.
     pub fn wait(self) -> Result<Subscription, Error> {
-        block_on(self)
+        self.peer.node.home.wait(self.started.is_some(), self)
     }
 
     /// Begins to subscribe, and returns the result if that is there. It never blocks.

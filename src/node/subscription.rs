@@ -119,7 +119,7 @@ impl Subscription {
     /// only the peer can dial.
     pub fn recv(&self) -> Operation<impl Future<Output = Result<Update, Error>> + Send + '_> {
         let feed = &self.0.feed;
-        Operation::new(feed.state.until(|state| feed.take(state)))
+        Operation::new(&self.0.peer.node, feed.state.until(|state| feed.take(state)))
     }
 
     /// What [`recv`](Self::recv) would give at once, or `None` if it would wait.

@@ -3,7 +3,7 @@
 //! Wakers are the program's code, and may poll at once. None is woken or dropped under a lock.
 
 use std::future::poll_fn;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -27,16 +27,18 @@ impl<T> Inner<T> {
     }
 }
 
-/// A future's place among those that wait.
+/// A place among those that wait. Its holder must [leave](Watched::leave) in the end.
+#[derive(Debug, Default)]
+pub(super) struct Turn(Option<u64>);
+
 struct Waiter<'a, T> {
     watched: &'a Watched<T>,
-    turn: Option<u64>,
+    turn: Turn,
 }
 
 impl<T> Drop for Waiter<'_, T> {
     fn drop(&mut self) {
-        let waker = self.turn.and_then(|turn| self.watched.0.lock().leave(turn));
-        drop(waker);
+        self.watched.leave(&mut self.turn);
     }
 }
 
@@ -67,20 +69,35 @@ impl<T> Watched<T> {
         &self,
         mut attempt: impl FnMut(&mut T) -> Option<R>,
     ) -> impl Future<Output = R> {
-        let mut waiter = Waiter { watched: self, turn: None };
+        let mut waiter = Waiter { watched: self, turn: Turn::default() };
         poll_fn(move |context| {
             let waiter = &mut waiter;
-            let mut inner = waiter.watched.0.lock();
-            let replaced = waiter.turn.take().and_then(|turn| inner.leave(turn));
-            let outcome = attempt(&mut inner.state);
-            if outcome.is_none() {
-                inner.turns += 1;
-                let turn = *waiter.turn.insert(inner.turns);
-                inner.waiting.push((turn, context.waker().clone()));
-            }
-            drop(inner);
-            drop(replaced);
-            outcome.map_or(Poll::Pending, Poll::Ready)
+            waiter.watched.poll(&mut waiter.turn, context, &mut attempt)
         })
+    }
+
+    /// One attempt. If it gives nothing, the next update wakes the task.
+    pub fn poll<R>(
+        &self,
+        Turn(turn): &mut Turn,
+        context: &Context<'_>,
+        attempt: impl FnOnce(&mut T) -> Option<R>,
+    ) -> Poll<R> {
+        let mut inner = self.0.lock();
+        let replaced = turn.take().and_then(|turn| inner.leave(turn));
+        let outcome = attempt(&mut inner.state);
+        if outcome.is_none() {
+            inner.turns += 1;
+            let turn = *turn.insert(inner.turns);
+            inner.waiting.push((turn, context.waker().clone()));
+        }
+        drop(inner);
+        drop(replaced);
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub fn leave(&self, Turn(turn): &mut Turn) {
+        let waker = turn.take().and_then(|turn| self.0.lock().leave(turn));
+        drop(waker);
     }
 }

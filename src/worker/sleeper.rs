@@ -88,6 +88,12 @@ impl Sleeper {
         self.woken_by = Some(self.wait(None));
     }
 
+    /// Whether a sleep would end at once.
+    #[cfg(feature = "tokio")]
+    pub fn is_ready(&self) -> bool {
+        self.wait(Some(&Timespec::default())).0.contains(&true)
+    }
+
     /// The sources that must be cleared before the next sleep. The timer is cleared here.
     pub fn take_ready(&mut self) -> Ready {
         let ready = self.woken_by.take().unwrap_or_else(|| self.wait(Some(&Timespec::default())));

@@ -71,10 +71,18 @@ impl Worker {
     ///
     /// As for [`poll`](Self::poll).
     #[must_use = "sleeping after false may miss a wake-up"]
-    pub fn arm(&mut self, mut handler: impl FnMut(&mut Self, Event<'_>)) -> bool {
+    pub fn arm(&mut self, handler: impl FnMut(&mut Self, Event<'_>)) -> bool {
+        self.arm_until(None, handler)
+    }
+
+    pub(crate) fn arm_until(
+        &mut self,
+        deadline: Option<Instant>,
+        mut handler: impl FnMut(&mut Self, Event<'_>),
+    ) -> bool {
         self.as_reactor(|worker| {
             worker.arm_sources();
-            !worker.run_turn(&mut handler) && worker.set_alarm(None)
+            !worker.run_turn(&mut handler) && worker.set_alarm(deadline)
         })
     }
 
@@ -202,6 +210,31 @@ impl Worker {
     fn now_for_waiting(&self) -> Instant {
         assert!(self.node.thread.is_some(), "a simulated worker cannot wait; step its simulation");
         self.outlets.environment.now()
+    }
+}
+
+/// What it takes to wait as a task, which spins by yielding.
+#[cfg(feature = "tokio")]
+impl Worker {
+    /// How long to spin before sleeping.
+    pub(crate) fn spin_limit(&self) -> Duration {
+        match self.settings.poll_mode {
+            PollMode::Adaptive => self.spin_budget.get(),
+            PollMode::Busy => Duration::MAX,
+            PollMode::Event => Duration::ZERO,
+        }
+    }
+
+    pub(crate) fn end_spin(&mut self, paid_off: bool) {
+        if paid_off { self.spin_budget.paid_off() } else { self.spin_budget.ran_out() }
+    }
+
+    pub(crate) fn run_timers_at_next_poll(&mut self) {
+        self.polls_until_timers = 1;
+    }
+
+    pub(crate) fn descriptor_is_readable(&self) -> bool {
+        self.sleeper.is_ready()
     }
 }
 

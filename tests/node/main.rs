@@ -1,10 +1,12 @@
 //! One suite for `Node`, over every device and QP kind.
 
 mod bounds;
+mod bytes;
 mod calls;
 mod dropping;
 mod faults;
 mod flow;
+mod hosted;
 mod laggards;
 mod leaks;
 mod messages;
@@ -26,7 +28,7 @@ macro_rules! suite {
     (#[$attribute:meta] $name:ident = Rdma, $qp:ident) => {
         mod $name {
             suite!(@brief (Rdma $qp $attribute));
-            suite!(@module thorough (Rdma $qp $attribute) anywhere threads);
+            suite!(@module thorough (Rdma $qp $attribute) anywhere threads tokio);
         }
     };
     (@brief $on:tt) => {
@@ -34,6 +36,7 @@ macro_rules! suite {
             calls::every_kind_of_handler_answers_every_size
             dropping::dropped_futures_give_back_all_that_they_took
             flow::both_sides_flood_long_requests_whose_handlers_call_back
+            hosted::one_thread_runs_both_nodes_and_every_kind_of_handler
             messages::a_lone_message_is_flushed_and_let_go_with_no_timer_or_further_traffic
             pubsub::the_first_message_after_subscribing_arrives_and_a_restart_shows
             shutdown::a_shutdown_finishes_what_had_begun_and_refuses_the_rest
@@ -117,6 +120,23 @@ macro_rules! suite {
             wakeups::a_waker_may_poll_at_once
         );
     };
+    (@tokio $on:tt) => {
+        suite!(@tests $on
+            bytes::bytes_cross_both_ways_through_a_small_window_and_each_side_closes_its_half
+            bytes::dropping_delivers_what_was_written_and_stops_a_peer_that_sends_on
+            bytes::only_a_finish_reads_as_the_end_and_every_other_end_is_an_error
+            bytes::a_writer_waits_for_its_reader_and_so_does_its_flush
+            bytes::a_listener_has_a_limit_and_frees_its_method
+            hosted::one_thread_runs_both_nodes_and_every_kind_of_handler
+            hosted::tasks_on_many_threads_share_many_reactors
+            hosted::a_flood_starves_no_other_task_and_busy_tasks_starve_no_reactor
+            hosted::an_idle_runtime_sleeps_and_is_woken_by_peers_threads_and_timeouts
+            hosted::blocking_fails_on_the_runtimes_threads_and_works_on_others
+            hosted::a_node_dropped_in_its_runtime_delivers_and_blocks_nothing
+            hosted::a_runtime_that_ends_delivers_what_was_sent_and_fails_who_waits
+            hosted::what_a_runtime_cannot_do_is_refused_at_the_start
+        );
+    };
     (@simulated $on:tt) => {
         suite!(@tests $on
             faults::a_burst_survives_loss_duplicates_and_reordering_to_its_last_message
@@ -150,10 +170,10 @@ macro_rules! suite {
     };
 }
 
-suite!(shm_rc = Shm, Rc: anywhere threads multicast);
-suite!(shm_ud = Shm, Ud: anywhere threads multicast);
-suite!(shm_xrc = Shm, Xrc: anywhere threads multicast);
-suite!(tcp_rc = Tcp, Rc: anywhere);
+suite!(shm_rc = Shm, Rc: anywhere threads tokio multicast);
+suite!(shm_ud = Shm, Ud: anywhere threads tokio multicast);
+suite!(shm_xrc = Shm, Xrc: anywhere threads tokio multicast);
+suite!(tcp_rc = Tcp, Rc: anywhere tokio);
 suite!(tcp_ud = Tcp, Ud: anywhere);
 suite!(tcp_xrc = Tcp, Xrc: anywhere);
 suite!(sim_rc = Sim, Rc: anywhere simulated multicast);

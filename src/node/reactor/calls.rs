@@ -101,7 +101,7 @@ impl Core {
                 let responder = self.responder(call, &request)?;
                 contain(|| self.shared.tasks.spawn(begin(request, responder)));
             }
-            Service::Stream(_) => return Err(Status::UnknownMethod),
+            Service::Stream(_) | Service::Listener(_) => return Err(Status::UnknownMethod),
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! One thread of a `Node`: a worker, the commands for it, and who waits for each of its events.
 
 mod calls;
+#[cfg(feature = "tokio")]
+mod hosted;
 mod jobs;
 mod lines;
 mod readers;
@@ -137,10 +139,10 @@ impl Reactor {
 }
 
 /// Lets a shutdown tell a reactor that is stuck from one whose teardown is slow.
-struct Serving(Arc<Shared>);
+pub(super) struct Serving(Arc<Shared>);
 
 impl Serving {
-    fn begin(shared: &Arc<Shared>) -> Self {
+    pub fn begin(shared: &Arc<Shared>) -> Self {
         shared.life.update(|life| life.serving += 1);
         Self(Arc::clone(shared))
     }

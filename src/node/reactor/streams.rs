@@ -50,12 +50,20 @@ impl Core {
     ) {
         let admitted = self.admit(id.connection(), method, Bytes::new(), metadata, timeout);
         let begun = admitted.and_then(|(service, request)| {
-            let Service::Stream(begin) = service else { return Err(Status::UnknownMethod) };
+            match &service {
+                Service::Listener(door) if !door.has_room() => return Err(Status::Overloaded),
+                Service::Listener(_) | Service::Stream(_) => {}
+                _ => return Err(Status::UnknownMethod),
+            }
             let share = Share::take(&self.shared, 0).ok_or(Status::Overloaded)?;
             let pipe = Pipe::new(&request.peer.route, &self.shared.settings);
             self.track_stream(worker, id, &pipe, false);
             let stream = Stream::new(pipe, request.peer.clone(), false);
-            contain(|| self.shared.tasks.spawn(begin(request, stream, share)));
+            contain(|| match service {
+                Service::Stream(begin) => self.shared.tasks.spawn(begin(request, stream, share)),
+                Service::Listener(door) => door.admit(request, stream, share),
+                _ => unreachable!("it takes no streams"),
+            });
             Ok(())
         });
         if let Err(status) = begun {
@@ -109,6 +117,12 @@ impl Core {
         let Some(OpenStream { pipe, .. }) = self.streams.get(&id) else { return };
         let message = worker.keep(payload);
         let full = pipe.state.update(|state| {
+            if let Some(Farewell::HangUp { discarded }) = &mut state.farewell {
+                *discarded += ENTRY_COST + message.len();
+                if *discarded > pipe.window {
+                    worker.cancel_stream(id);
+                }
+            }
             // Nobody will read it, and pausing could keep the peer from reading our last words.
             if state.farewell.is_some() {
                 return false;
@@ -192,6 +206,6 @@ fn pump(worker: &mut Worker, id: StreamId, state: &mut PipeState, window: usize)
         Some(Farewell::Reject(reason)) => drop(worker.reject_stream(id, reason)),
         Some(Farewell::Release) => worker.release(id),
         None if state.concluded && state.finished && state.peer_finished => worker.release(id),
-        Some(Farewell::Cancel) | None => {}
+        Some(Farewell::Cancel | Farewell::HangUp { .. }) | None => {}
     }
 }
