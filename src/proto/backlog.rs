@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use verbline_transport::copy_short;
 
 /// Each entry is two of these and then its bytes: the message's length, and how much is left.
 const FIELD_LEN: usize = size_of::<u32>();
@@ -34,8 +35,9 @@ impl<'a> Unsent<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     bytes: Vec<u8>,
-    /// Where the first entry begins.
+    /// Where the first entry begins, and where the last ends.
     start: usize,
+    end: usize,
     /// The long messages that have not been started.
     long: VecDeque<Bytes>,
     /// The length of those, and of one that is under way.
@@ -46,30 +48,59 @@ pub(crate) struct Backlog {
 impl Backlog {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.start == self.bytes.len()
+        self.start == self.end
     }
 
     /// The bytes that count against its limit.
     #[inline]
     pub fn len(&self) -> usize {
-        self.bytes.len() - self.start + self.long_bytes
+        self.end - self.start + self.long_bytes
     }
 
     /// Whether a message fits within `limit` bytes. An empty backlog takes any one message.
     #[inline]
     pub fn admits(&self, len: usize, limit: usize) -> bool {
-        self.is_empty() || self.len() + ENTRY_HEADER_LEN + len <= limit
+        self.is_empty() || self.has_room(len, limit)
+    }
+
+    #[inline(always)]
+    fn has_room(&self, len: usize, limit: usize) -> bool {
+        self.len() + ENTRY_HEADER_LEN + len <= limit
+    }
+
+    /// Adds a message after others, unless that takes more than a copy or exceeds `limit`.
+    #[inline(always)]
+    pub fn try_append(&mut self, message: &[u8], limit: usize) -> bool {
+        !self.is_empty()
+            && self.has_room(message.len(), limit)
+            && self.write(Unsent::whole(message))
+    }
+
+    /// Returns whether the allocation had room.
+    #[inline(always)]
+    fn write(&mut self, Unsent { total_len, rest }: Unsent<'_>) -> bool {
+        let end = self.end + ENTRY_HEADER_LEN + rest.len();
+        let Some(entry) = self.bytes.get_mut(self.end..end) else { return false };
+        let (head, body) = entry.split_at_mut(ENTRY_HEADER_LEN);
+        head.copy_from_slice(&header(total_len, rest.len()));
+        copy_short(rest, body);
+        self.end = end;
+        true
     }
 
     #[inline]
     pub fn push(&mut self, message: Unsent<'_>) {
         // Moving what is left costs no more than did adding what has gone.
-        if self.start > 0 && self.start >= self.bytes.len() - self.start {
-            self.bytes.drain(..self.start);
-            self.start = 0;
+        if self.start > 0 && self.start >= self.end - self.start {
+            self.bytes.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
         }
-        self.bytes.extend_from_slice(&header(message.total_len, message.rest.len()));
-        self.bytes.extend_from_slice(message.rest);
+        if !self.write(message) {
+            self.bytes.truncate(self.end);
+            self.bytes.extend_from_slice(&header(message.total_len, message.rest.len()));
+            self.bytes.extend_from_slice(message.rest);
+            self.end = self.bytes.len();
+        }
     }
 
     /// Adds a message that is not copied, and leaves by other means.
@@ -103,19 +134,19 @@ impl Backlog {
 
     #[inline]
     pub fn front(&self) -> Option<Unsent<'_>> {
-        let (header, bytes) = self.bytes[self.start..].split_first_chunk()?;
-        let header = u64::from_ne_bytes(*header);
-        Some(Unsent { total_len: (header >> 32) as usize, rest: &bytes[..header as u32 as usize] })
+        first_of(&self.bytes[self.start..self.end])
     }
 
     /// Offers whole messages from the front, and removes each that is taken.
     #[inline]
     pub fn take_while(&mut self, mut take: impl FnMut(&[u8]) -> bool) {
-        while let Some(message) = self.front().filter(Unsent::is_whole)
+        let mut entries = &self.bytes[self.start..self.end];
+        while let Some(message) = first_of(entries).filter(Unsent::is_whole)
             && take(message.rest)
         {
-            self.start += ENTRY_HEADER_LEN + message.rest.len();
+            entries = &entries[ENTRY_HEADER_LEN + message.rest.len()..];
         }
+        self.start = self.end - entries.len();
     }
 
     /// Leaves only the last `left` bytes of the first message, or with `None` nothing of it.
@@ -135,6 +166,13 @@ impl Backlog {
             *self = Self::default();
         }
     }
+}
+
+#[inline(always)]
+fn first_of(entries: &[u8]) -> Option<Unsent<'_>> {
+    let (header, bytes) = entries.split_first_chunk()?;
+    let header = u64::from_ne_bytes(*header);
+    Some(Unsent { total_len: (header >> 32) as usize, rest: &bytes[..header as u32 as usize] })
 }
 
 #[inline]

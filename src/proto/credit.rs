@@ -9,6 +9,8 @@
 //! grants something: so either the peer has a credit, or it has spent one on a packet that frees
 //! the control buffer. Neither side can be left waiting for the other.
 
+use verbline_transport::rarely;
+
 use crate::wire::packet::Flow;
 
 /// Two, so that in a ping-pong the next request need not wait for a credit.
@@ -119,6 +121,12 @@ impl Credits {
         self.available > 0
     }
 
+    /// Whether one more packet could follow the next.
+    #[inline]
+    pub fn can_send_two(&self) -> bool {
+        self.available > 1
+    }
+
     /// Spends a credit on a packet of frames.
     #[inline]
     pub fn spend(&mut self) -> Flow {
@@ -140,7 +148,7 @@ impl Credits {
 
     #[inline]
     fn grant(&mut self) -> Flow {
-        let credits = if self.paused { 0 } else { self.window - self.granted };
+        let credits = if rarely(self.paused) { 0 } else { self.window - self.granted };
         self.granted += credits;
         Flow { credits, control_seen: std::mem::take(&mut self.saw_control), ..Flow::default() }
     }
@@ -150,17 +158,20 @@ impl Credits {
     pub fn receive(&mut self, flow: Flow, pool: &mut CreditPool) -> Result<(), Overdrawn> {
         self.available = self.available.saturating_add(flow.credits.into());
         self.may_send_control |= flow.control_seen;
-        if flow.control {
+        if rarely(flow.control) {
             return if std::mem::replace(&mut self.saw_control, true) {
                 Err(Overdrawn)
             } else {
                 Ok(())
             };
         }
-        self.granted = self.granted.checked_sub(1).ok_or(Overdrawn)?;
-        if self.window > FLOOR + pool.share {
+        if rarely(self.granted == 0) {
+            return Err(Overdrawn);
+        }
+        self.granted -= 1;
+        if rarely(self.window > FLOOR + pool.share) {
             self.resize(self.window - 1, pool);
-        } else if flow.hungry {
+        } else if rarely(flow.hungry) {
             self.grow(pool);
         }
         Ok(())

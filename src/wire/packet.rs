@@ -9,6 +9,7 @@
 //! All integers are little-endian. A 32-byte message takes 44 bytes, or 56 on UD.
 
 use serde::{Deserialize, Serialize};
+use verbline_transport::unusually;
 
 pub(crate) const PACKET_HEADER_LEN: usize = 8;
 pub(crate) const FRAME_HEADER_LEN: usize = 4;
@@ -154,12 +155,8 @@ pub(crate) enum Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// The first frame and what follows it. `None` if it is cut short or of no known kind.
-    #[inline]
     pub fn decode(frames: &'a [u8]) -> Option<(Self, &'a [u8])> {
-        let (header, rest) = frames.split_first_chunk()?;
-        let header = u32::from_le_bytes(*header);
-        let (body, rest) = rest.split_at_checked((header >> 16) as usize)?;
-        let kind = header as u16;
+        let (kind, body, rest) = Self::split(frames)?;
         let frame = if kind == FrameKind::Message as u16 {
             Self::Message(body)
         } else if let Some(kind) = FrameKind::of_channel(kind) {
@@ -168,6 +165,30 @@ impl<'a> Frame<'a> {
             Self::decode_other(kind, body)?
         };
         Some((frame, rest))
+    }
+
+    /// The first frame's body and what follows it, if it is whole and of this kind.
+    #[inline(always)]
+    pub fn decode_as(kind: FrameKind, frames: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let (code, body, rest) = Self::split(frames)?;
+        (code == kind as u16).then_some((body, rest))
+    }
+
+    /// Whether the first frame says that it belongs to a channel.
+    #[inline(always)]
+    pub fn is_of_channel(frames: &[u8]) -> bool {
+        let kinds = FrameKind::Call as u16..=FrameKind::Alias as u16;
+        frames.first_chunk().is_some_and(|&code| kinds.contains(&u16::from_le_bytes(code)))
+    }
+
+    #[inline(always)]
+    fn split(frames: &'a [u8]) -> Option<(u16, &'a [u8], &'a [u8])> {
+        let (header, rest) = frames.split_first_chunk()?;
+        let header = u32::from_le_bytes(*header);
+        match rest.split_at_checked((header >> 16) as usize) {
+            Some((body, rest)) => Some((header as u16, body, rest)),
+            None => unusually(None),
+        }
     }
 
     fn decode_other(kind: u16, body: &'a [u8]) -> Option<Self> {

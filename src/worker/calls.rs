@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use super::{CallId, ConnectionId, Worker};
-use crate::proto::mux::Purpose;
+use crate::proto::mux::{Key, Purpose};
 use crate::wire::channel::{NamedHead, Opening, Status, Timeout};
 use crate::wire::name::Name;
 use crate::wire::packet::{FrameKind, Token};
@@ -80,6 +80,7 @@ impl Worker {
     /// # Errors
     ///
     /// As for [`call`](Self::call).
+    #[inline]
     pub fn call_with(
         &mut self,
         connection: ConnectionId,
@@ -115,8 +116,25 @@ impl Worker {
         options: &CallOptions,
     ) -> Result<CallId, SendError> {
         let timeout = Timeout::new(options.timeout.unwrap_or(self.settings.call_timeout));
-        let body = request.as_ref();
         if options.metadata.is_empty()
+            && let Some(call) = self.pack_call(token, method, request.as_ref(), timeout)
+        {
+            return Ok(call);
+        }
+        self.start_call_alone(token, method, request, timeout, &options.metadata)
+    }
+
+    #[inline(never)]
+    fn start_call_alone(
+        &mut self,
+        token: Token,
+        method: &str,
+        request: impl Payload,
+        timeout: Timeout,
+        metadata: &Metadata,
+    ) -> Result<CallId, SendError> {
+        let body = request.as_ref();
+        if metadata.is_empty()
             && let Some((id, alias)) =
                 self.mux(token).and_then(|it| it.prepare_call(method, body.len()))
             && self.write_frame(
@@ -138,7 +156,7 @@ impl Worker {
             }
             return Ok(CallId(key));
         }
-        self.queue_call(token, method, request, timeout, &options.metadata)
+        self.queue_call(token, method, request, timeout, metadata)
     }
 
     #[inline(always)]
@@ -180,6 +198,7 @@ impl Worker {
     ///
     /// [`SendError::Closed`] if the call has been answered or cancelled. [`SendError::TooLarge`]
     /// also fails the call.
+    #[inline]
     pub fn reply(&mut self, call: CallId, reply: &[u8]) -> Result<(), SendError> {
         self.answer(call, reply)
     }
@@ -199,6 +218,11 @@ impl Worker {
         CallId(key): CallId,
         reply: impl Payload,
     ) -> Result<(), SendError> {
+        if self.pack_reply(key, reply.as_ref()) { Ok(()) } else { self.answer_alone(key, reply) }
+    }
+
+    #[inline(never)]
+    fn answer_alone(&mut self, key: Key, reply: impl Payload) -> Result<(), SendError> {
         let (token, body) = (key.connection, reply.as_ref());
         if self.mux(token).is_some_and(|mux| mux.prepare_reply(key))
             && self.write_frame(token, FrameKind::Reply, key.id().head(), body)

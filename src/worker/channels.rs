@@ -2,37 +2,84 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use verbline_transport::{rarely, unusually, usually};
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U16;
 
+use super::pipeline::{LEAST_BATCH, LEAST_BATCH_LEN};
+use super::receive::MALFORMED;
 use super::{CallId, ConnectionId, Event, Handler, StreamId, SubscriptionId, Worker};
 use crate::Metadata;
 use crate::proto::mux::{Key, Purpose, Violation};
 use crate::wire::channel::{Alias, ChannelId, NamedHead, Timeout};
-use crate::wire::packet::{FrameKind, Token};
+use crate::wire::packet::{Frame, FrameKind, Token};
 
 const CUT: Violation = "a frame that is cut short";
 const TOO_LONG: Violation = "a message that is too long";
 
 impl Worker {
+    /// Handles the channels' frames that `frames` begins with, and returns the rest.
+    #[inline(never)]
+    pub(super) fn on_channel_frames<'a>(
+        &mut self,
+        token: Token,
+        mut frames: &'a [u8],
+        handler: &mut impl Handler,
+    ) -> Result<&'a [u8], Violation> {
+        if let Some((body, rest)) = Frame::decode_as(FrameKind::Publication, frames) {
+            self.on_channel_frame(token, FrameKind::Publication, body, handler)?;
+            return Ok(rest);
+        }
+        let (all, mut calls) = (frames.len(), 0);
+        if rarely(all >= LEAST_BATCH_LEN) {
+            self.hold_first_send(token, frames);
+        }
+        while let Some((body, rest)) = Frame::decode_as(FrameKind::Reply, frames) {
+            self.on_channel_frame(token, FrameKind::Reply, body, handler)?;
+            frames = rest;
+        }
+        while let Some((body, rest)) = Frame::decode_as(FrameKind::Call, frames) {
+            self.on_channel_frame(token, FrameKind::Call, body, handler)?;
+            (frames, calls) = (rest, calls + 1);
+        }
+        if calls >= LEAST_BATCH {
+            self.send_batch(token);
+        }
+        if frames.len() < all { Ok(frames) } else { self.on_other_frames(token, frames, handler) }
+    }
+
+    #[inline(never)]
+    fn on_other_frames<'a>(
+        &mut self,
+        token: Token,
+        frames: &'a [u8],
+        handler: &mut impl Handler,
+    ) -> Result<&'a [u8], Violation> {
+        let Some((Frame::Channel(kind, body), rest)) = Frame::decode(frames) else {
+            return Err(MALFORMED);
+        };
+        self.on_channel_frame(token, kind, body, handler).map(|()| rest)
+    }
+
     #[inline(always)]
-    pub(super) fn on_channel_frame(
+    fn on_channel_frame(
         &mut self,
         token: Token,
         kind: FrameKind,
         body: &[u8],
         handler: &mut impl Handler,
     ) -> Result<(), Violation> {
-        let Some(connection) = self.connections.get_mut(token).filter(|each| each.known) else {
+        let Some(connection) = self.connections.get_mut(token).filter(|each| usually(each.known))
+        else {
             return Ok(());
         };
         let mux = connection.mux(&self.settings);
-        let (id, rest) = U16::read_from_prefix(body).map_err(|_| CUT)?;
+        let Ok((id, rest)) = U16::read_from_prefix(body) else { return unusually(Err(CUT)) };
         let (number, id, longest) = (id.get(), ChannelId::from_peer(id), mux.limits.longest);
         let named = || match NamedHead::ref_from_prefix(body) {
-            Ok((_, payload)) if payload.len() > longest => Err(TOO_LONG),
+            Ok((_, payload)) if payload.len() > longest => unusually(Err(TOO_LONG)),
             Ok((head, payload)) => Ok((Alias(head.alias.get()), head.number.get(), payload)),
-            Err(_) => Err(CUT),
+            Err(_) => unusually(Err(CUT)),
         };
         match kind {
             FrameKind::Call => {
@@ -50,7 +97,9 @@ impl Worker {
                     mux.after_request(key, alias, method);
                 }
             }
-            FrameKind::Reply | FrameKind::Item if rest.len() > longest => return Err(TOO_LONG),
+            FrameKind::Reply | FrameKind::Item if rarely(rest.len() > longest) => {
+                return Err(TOO_LONG);
+            }
             FrameKind::Reply => {
                 mux.traffic.messages_received += 1;
                 if let Some(key) = mux.on_reply(id, &mut self.ledger)? {

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use verbline_transport::queue::Sweep;
+use verbline_transport::{rarely, unusually, usually};
 
 use super::accounts::Entry;
 use super::link::Link;
+use super::packet::OpenPacket;
 use super::regions::Regions;
 use crate::control::mail::{Request, Serial};
 use crate::proto::backlog::Backlog;
@@ -136,12 +138,20 @@ impl Connection {
     /// still gets those, and so must hear that the connection was up.
     #[inline]
     pub fn awaits_first_packet(&self) -> bool {
-        matches!(self.phase, Phase::Connecting) || self.dialling.is_some()
+        rarely(matches!(self.phase, Phase::Connecting)) || rarely(self.dialling.is_some())
     }
 
     #[inline]
     pub fn takes_messages(&self) -> bool {
-        self.closing == Closing::No && !self.is_ending()
+        usually(self.closing == Closing::No) && !rarely(self.is_ending())
+    }
+
+    /// The packet being packed, if a message of `len` bytes may join it. While there is one, the
+    /// backlog is empty and the connection takes messages.
+    #[inline(always)]
+    pub fn open_packet(&mut self, len: usize) -> Option<&mut OpenPacket> {
+        let packet = self.link.as_mut()?.open.as_mut()?;
+        (usually(len <= self.max_message_len) && usually(packet.fits(len))).then_some(packet)
     }
 
     /// Tells the peer why the connection ends, and how far its messages got.
@@ -153,7 +163,7 @@ impl Connection {
     #[inline]
     pub fn longest_expected(&self) -> Option<usize> {
         let expected = self.known && !self.peer_closed && self.reassembly.total_len().is_none();
-        expected.then_some(self.max_message_len)
+        usually(expected).then_some(self.max_message_len)
     }
 
     /// Stops or resumes the granting of credits.
@@ -260,9 +270,12 @@ impl Connections {
         self.slots.get(token.slot())?.as_ref().filter(|connection| connection.token == token)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, token: Token) -> Option<&mut Connection> {
-        self.slots.get_mut(token.slot())?.as_mut().filter(|connection| connection.token == token)
+        match self.slots.get_mut(token.slot()) {
+            Some(Some(connection)) if connection.token == token => Some(connection),
+            _ => unusually(None),
+        }
     }
 
     pub fn remove(&mut self, token: Token) -> Option<Connection> {

@@ -2,7 +2,7 @@
 //! way, and otherwise from their queues. They leave as plain messages do.
 
 use bytes::Bytes;
-use verbline_transport::copy_short;
+use verbline_transport::{copy_short, usually};
 
 use super::Worker;
 use super::link::{Link, Outlet};
@@ -55,7 +55,7 @@ impl Sink for Frames<'_, '_> {
 }
 
 #[inline(always)]
-fn fill<'a>(head: &'a [u8], body: &'a [u8]) -> impl FnOnce(&mut [u8]) + Copy + 'a {
+pub(super) fn fill<'a>(head: &'a [u8], body: &'a [u8]) -> impl FnOnce(&mut [u8]) + Copy + 'a {
     #[inline(always)]
     move |frame| {
         let (start, rest) = frame.split_at_mut(head.len());
@@ -81,9 +81,9 @@ impl Worker {
         body: &[u8],
     ) -> bool {
         let Some(connection) = self.connections.get_mut(token) else { return false };
-        let clear = connection.backlog.is_empty()
+        let clear = usually(connection.backlog.is_empty())
             && connection.takes_messages()
-            && body.len() <= connection.max_message_len;
+            && usually(body.len() <= connection.max_message_len);
         let Some(link) = connection.link.as_mut().filter(|_| clear) else { return false };
         let (len, fill) = (HEAD + body.len(), fill(&head, body));
         if let Some(packet) = &mut link.open

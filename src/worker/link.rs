@@ -1,8 +1,8 @@
 //! One connection's way onto a queue: frames into packets, and packets into sends.
 
-use verbline_transport::copy_short;
 use verbline_transport::device::QpNumber;
 use verbline_transport::queue::{Destination, QpId, Queue, SendBuffer};
+use verbline_transport::{copy_short, usually};
 
 use super::link_repair::stamp;
 use super::packet::{InlinePacket, OpenPacket, Receipt};
@@ -127,7 +127,9 @@ impl Link {
     ) -> Result<(), F> {
         let (credits, reliable) = (&mut self.credits, self.reliable.as_ref().filter(|_| UD));
         let body = FRAME_HEADER_LEN + if UD { DATAGRAM_HEADERS_LEN } else { PACKET_HEADER_LEN };
-        let clear = self.open.is_none() && body + len <= self.inline_len && credits.can_send();
+        let clear = usually(self.open.is_none())
+            && usually(body + len <= self.inline_len)
+            && usually(credits.can_send());
         if !clear || reliable.is_some_and(|reliable| !reliable.can_send()) {
             return Err(fill);
         }
@@ -197,7 +199,13 @@ impl Link {
             // one at a time, where this loop asks for many at once.
             buffer.bytes_mut()[..self.packet_len].iter_mut().step_by(64).for_each(|byte| *byte = 0);
         }
-        Some(OpenPacket { buffer, len: self.headers_len, capacity: self.packet_len, messages: 0 })
+        Some(OpenPacket {
+            buffer,
+            len: self.headers_len,
+            capacity: self.packet_len,
+            messages: 0,
+            calls: 0,
+        })
     }
 
     #[inline]
@@ -267,6 +275,15 @@ impl Link {
             self.packets_sent = self.packets_sent.wrapping_add(1);
             self.transmit(packet, flow, outlet);
         }
+    }
+
+    /// Posts the open packet, if there is one, now.
+    #[inline(always)]
+    pub fn dispatch(&mut self, outlet: &mut Outlet<'_>) {
+        let len = self.open.as_ref().map_or(0, |packet| packet.len);
+        self.seal(outlet);
+        outlet.queue.post_sends();
+        outlet.queue.expect_buffered_send(len);
     }
 
     /// Sends a control packet if the peer is running out of credits.

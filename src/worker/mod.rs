@@ -30,6 +30,7 @@ mod multicast;
 pub(crate) mod node;
 mod notices;
 mod packet;
+mod pipeline;
 mod port;
 mod publish;
 mod reactor;

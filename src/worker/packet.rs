@@ -33,6 +33,7 @@ pub(super) struct OpenPacket {
     pub len: usize,
     pub capacity: usize,
     pub messages: u16,
+    pub calls: usize,
 }
 
 impl OpenPacket {

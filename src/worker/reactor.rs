@@ -4,7 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use verbline_transport::device::Status;
 use verbline_transport::queue::{self, SendTag};
+use verbline_transport::rarely;
 
+use super::connection::Connections;
 use super::packet::Receipt;
 use super::regions::PieceTag;
 use super::{ConnectionId, Event, Handler, Worker};
@@ -37,7 +39,9 @@ impl Worker {
         self.in_handler = true;
         let outcome = catch_unwind(AssertUnwindSafe(|| run(self)));
         self.in_handler = false;
-        if let Some(panic) = self.panic.take() {
+        if rarely(self.panic.is_some())
+            && let Some(panic) = self.panic.take()
+        {
             resume_unwind(panic);
         }
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
@@ -63,7 +67,7 @@ impl Worker {
     fn run_turn_inlined(&mut self, handler: &mut impl Handler) -> bool {
         self.turn += 1;
         let mut progress = self.inbox.mailbox.has_mail();
-        if progress {
+        if rarely(progress) {
             self.read_mail();
         }
         if !self.agenda.due.is_empty() {
@@ -77,7 +81,7 @@ impl Worker {
             }
         }
         self.polls_until_timers -= 1;
-        if self.polls_until_timers == 0 {
+        if rarely(self.polls_until_timers == 0) {
             self.polls_until_timers = POLLS_PER_CLOCK_READ;
             self.run_timers();
         }
@@ -97,12 +101,28 @@ impl Worker {
             let queue = &mut self.outlets.ports[port.0].queue;
             if let Some(received) = queue.next_received() {
                 self.on_received(port, received, handler);
-            } else if queue.has_events() {
-                self.handle_notices(port, handler);
-            } else {
+            } else if !queue.has_events() {
                 return;
+            } else if !self.handle_sent(port) {
+                std::hint::cold_path();
+                self.handle_notices(port, handler);
             }
         }
+    }
+
+    /// Returns whether the next event was a send's success.
+    #[inline(never)]
+    fn handle_sent(&mut self, port: PortIndex) -> bool {
+        let queue = &mut self.outlets.ports[port.0].queue;
+        let mut any = false;
+        while let Some(tag) = queue.next_sent() {
+            any = true;
+            on_sent(&mut self.connections, tag, true);
+        }
+        if any && rarely(!self.agenda.blocked.is_empty()) {
+            self.unblock();
+        }
+        any
     }
 
     /// Whatever the queue has to say besides messages.
@@ -114,7 +134,7 @@ impl Worker {
                 queue::Event::Received(_) => unreachable!("a notice is never a message"),
                 queue::Event::Sent { tag, succeeded } => {
                     made_room = true;
-                    self.on_sent(tag, succeeded);
+                    on_sent(&mut self.connections, tag, succeeded);
                 }
                 queue::Event::Transferred { tag, status, sink } => {
                     made_room = true;
@@ -145,22 +165,6 @@ impl Worker {
         }
     }
 
-    #[inline]
-    fn on_sent(&mut self, tag: SendTag, succeeded: bool) {
-        let Receipt { connection: token, messages } = Receipt::of(tag);
-        let Some(connection) = self.connections.get_mut(token) else { return };
-        let ending = connection.is_ending();
-        let mut counts = succeeded;
-        if let Some(link) = &mut connection.link {
-            link.outstanding -= 1;
-            // A shared QP goes on acknowledging after the peer has forgotten the connection.
-            counts &= !(ending && link.kind == QpKind::Xrc);
-        }
-        if counts {
-            connection.confirmed += u64::from(messages);
-        }
-    }
-
     /// Returns whether the handler had anything to hear.
     #[inline(never)]
     fn do_chores(&mut self, handler: &mut impl Handler) -> bool {
@@ -185,5 +189,21 @@ impl Worker {
         }
         self.serve_due();
         reported
+    }
+}
+
+#[inline(always)]
+fn on_sent(connections: &mut Connections, tag: SendTag, succeeded: bool) {
+    let Receipt { connection: token, messages } = Receipt::of(tag);
+    let Some(connection) = connections.get_mut(token) else { return };
+    let ending = connection.is_ending();
+    let mut counts = succeeded;
+    if let Some(link) = &mut connection.link {
+        link.outstanding -= 1;
+        // A shared QP goes on acknowledging after the peer has forgotten the connection.
+        counts &= !(rarely(ending) && link.kind == QpKind::Xrc);
+    }
+    if counts {
+        connection.confirmed += u64::from(messages);
     }
 }

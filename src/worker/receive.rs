@@ -1,8 +1,10 @@
 //! The receive path: from a completed receive to the program's callback.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::thread;
 
 use verbline_transport::queue::Received;
+use verbline_transport::{rarely, unusually, usually};
 use zerocopy::FromBytes;
 
 use super::connection::{Closing, Connection, Connections, Phase};
@@ -15,9 +17,11 @@ use crate::proto::credit::Overdrawn;
 use crate::proto::mux::Violation;
 use crate::proto::reliable::Arrival;
 use crate::wire::channel::MAX_FRAGMENTED_LEN;
-use crate::wire::packet::{Flow, Frame, PACKET_HEADER_LEN, PacketHeader, Token};
+use crate::wire::packet::{Flow, Frame, FrameKind, PACKET_HEADER_LEN, PacketHeader, Token};
 use crate::wire::sequence::{Report, SequenceHeader};
 use crate::{Error, ErrorKind, QpKind};
+
+pub(super) const MALFORMED: Violation = "a malformed frame";
 
 impl Worker {
     #[inline(always)]
@@ -29,33 +33,60 @@ impl Worker {
     ) {
         let Some((connection, head, rest)) = authenticate(&mut self.connections, port, &received)
         else {
-            std::hint::cold_path();
-            self.blame_stray(port, &received);
-            return self.on_unconnected(port, received, handler);
+            return self.on_stray(port, received, handler);
         };
-        let (token, flow) = (connection.token, || PacketHeader::of(*head).flow);
-        let ordered = match received.kind() == QpKind::Ud.of_queue() {
-            true => take_in_order(connection, rest).map(|(header, frames)| (Some(header), frames)),
-            false => Some((None, rest)),
+        let (token, flow) = (connection.token, PacketHeader::of(*head).flow);
+        let (header, frames) = match received.kind() == QpKind::Ud.of_queue() {
+            true => match take_in_order(connection, rest) {
+                Some((header, frames)) => (Some(header), frames),
+                None => return self.on_irregular_datagram(port, token, flow, received, handler),
+            },
+            false => (None, rest),
         };
-        let outcome = match ordered {
-            Some((header, frames)) => {
-                let admitted = count_packet(connection, &mut self.outlets.ports, flow(), frames);
-                catch_unwind(AssertUnwindSafe(|| {
-                    self.deliver(admitted?, frames, handler)?;
-                    if let Some(header) = header {
-                        self.take_report(token, &header.plain_report());
-                    }
-                    Ok(())
-                }))
+        let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let messages = self.deliver(admitted?, frames, handler)?;
+            if let Some(header) = header {
+                self.take_report(token, &header.plain_report());
             }
-            None => catch_unwind(AssertUnwindSafe(|| {
-                self.on_datagram(token, flow(), received.payload(), handler)
-            })),
-        };
+            self.after_arrival(token, messages);
+            Ok(())
+        }));
+        self.outlets.ports[port.0].queue.release(received);
+        if !matches!(outcome, Ok(Ok(()))) {
+            self.on_undelivered(token, outcome);
+        }
+    }
+
+    #[cold]
+    fn on_stray(&mut self, port: PortIndex, received: Received, handler: &mut impl Handler) {
+        self.blame_stray(port, &received);
+        self.on_unconnected(port, received, handler);
+    }
+
+    #[inline(never)]
+    fn on_irregular_datagram(
+        &mut self,
+        port: PortIndex,
+        token: Token,
+        flow: Flow,
+        received: Received,
+        handler: &mut impl Handler,
+    ) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            self.on_datagram(token, flow, received.payload(), handler)
+        }));
         self.outlets.ports[port.0].queue.release(received);
         match outcome {
-            Ok(Ok(())) => self.after_arrival(token),
+            Ok(Ok(())) => self.after_arrival(token, 0),
+            _ => self.on_undelivered(token, outcome),
+        }
+    }
+
+    #[cold]
+    fn on_undelivered(&mut self, token: Token, outcome: thread::Result<Result<(), Violation>>) {
+        match outcome {
+            Ok(Ok(())) => {}
             Ok(Err(violation)) => self.deafen(token, Error::protocol(violation)),
             Err(panic) => {
                 let lost = "the callback panicked, and the rest of its packet was not delivered";
@@ -74,7 +105,6 @@ impl Worker {
     }
 
     /// Puts a UD packet through reliability, and delivers whatever is then in order.
-    #[inline(never)]
     fn on_datagram(
         &mut self,
         token: Token,
@@ -140,37 +170,39 @@ impl Worker {
     ) -> Result<(), Violation> {
         let Some(connection) = self.connections.get_mut(token) else { return Ok(()) };
         let admitted = count_packet(connection, &mut self.outlets.ports, flow, frames)?;
-        self.deliver(admitted, frames, handler)
+        let messages = self.deliver(admitted, frames, handler)?;
+        if let Some(connection) = self.connections.get_mut(token) {
+            connection.delivered += messages;
+        }
+        Ok(())
     }
 
-    /// Gives the program the frames of a connection's next packet.
+    /// Gives the program the frames of a connection's next packet. Returns how many were whole
+    /// messages, which have yet to be counted as delivered.
     #[inline(always)]
     fn deliver(
         &mut self,
-        Admitted { token, first, mut longest }: Admitted,
+        Admitted { token, first, mut too_long }: Admitted,
         mut frames: &[u8],
         handler: &mut impl Handler,
-    ) -> Result<(), Violation> {
+    ) -> Result<u64, Violation> {
         if first {
             self.report_connected(token, handler);
         }
         let (connection, mut messages) = (ConnectionId(token), 0);
         while !frames.is_empty() {
-            let frame;
-            (frame, frames) = Frame::decode(frames).ok_or("a malformed frame")?;
-            match frame {
-                Frame::Message(payload) if Some(payload.len()) <= longest => {
-                    messages += 1;
+            match Frame::decode_as(FrameKind::Message, frames) {
+                Some((payload, rest)) if usually(payload.len() < too_long) => {
+                    (messages, frames) = (messages + 1, rest);
                     handler(self, Event::Message { connection, payload });
                 }
-                Frame::Channel(kind, body) => self.on_channel_frame(token, kind, body, handler)?,
-                other => longest = self.on_rare_frame(token, other, handler)?,
+                _ if Frame::is_of_channel(frames) => {
+                    frames = self.on_channel_frames(token, frames, handler)?;
+                }
+                _ => (frames, too_long) = self.on_rare_frame(token, frames, handler)?,
             }
         }
-        if let Some(connection) = self.connections.get_mut(token) {
-            connection.delivered += messages;
-        }
-        Ok(())
+        Ok(messages)
     }
 
     #[cold]
@@ -186,15 +218,18 @@ impl Worker {
         handler(self, Event::Connected { connection: ConnectionId(token) });
     }
 
-    /// Any frame but a whole message in its place. Returns the longest that may come next, if any.
+    /// Any frame but a channel's, or a whole message in its place. Returns the frames after it,
+    /// and the least length that is then too long for a message.
+    #[cold]
     #[inline(never)]
-    fn on_rare_frame(
+    fn on_rare_frame<'a>(
         &mut self,
         token: Token,
-        frame: Frame<'_>,
+        frames: &'a [u8],
         handler: &mut impl Handler,
-    ) -> Result<Option<usize>, Violation> {
-        let Some(connection) = self.connections.get_mut(token) else { return Ok(None) };
+    ) -> Result<(&'a [u8], usize), Violation> {
+        let (frame, rest) = Frame::decode(frames).ok_or(MALFORMED)?;
+        let Some(connection) = self.connections.get_mut(token) else { return Ok((rest, 0)) };
         let longest = connection.longest_expected();
         match frame {
             Frame::FirstFragment { total_len, bytes }
@@ -218,7 +253,7 @@ impl Worker {
                 return Err("a message that is too long, inside another or after the close");
             }
         }
-        Ok(self.connections.get(token).and_then(|connection| connection.longest_expected()))
+        Ok((rest, self.connections.get(token).map_or(0, too_long)))
     }
 
     fn on_fragment(
@@ -240,11 +275,12 @@ impl Worker {
 
     /// A packet may have brought credits or an ACK, and may call for some.
     #[inline(always)]
-    fn after_arrival(&mut self, token: Token) {
+    fn after_arrival(&mut self, token: Token, messages: u64) {
         let Some(connection) = self.connections.get_mut(token) else { return };
+        connection.delivered += messages;
         let Some(link) = &connection.link else { return };
-        if connection.closing == Closing::Queued
-            || !connection.backlog.is_empty()
+        if rarely(connection.closing == Closing::Queued)
+            || rarely(!connection.backlog.is_empty())
             || connection.mux.as_ref().is_some_and(|mux| mux.needs_serving())
             || connection.regions.as_ref().is_some_and(|regions| regions.needs_serving())
             || link.credits.control_due()
@@ -263,16 +299,15 @@ fn authenticate<'c, 'p>(
     port: PortIndex,
     received: &'p Received,
 ) -> Option<(&'c mut Connection, &'p [u8; PACKET_HEADER_LEN], &'p [u8])> {
-    let (head, rest) = received.payload().split_first_chunk()?;
-    let header = PacketHeader::of(*head);
-    let connection = connections.get_mut(header.token).filter(|connection| !connection.deaf)?;
-    let link = connection.link.as_ref()?;
-    let genuine = link.port == port
-        && link.kind.of_queue() == received.kind()
-        && match &link.origin {
-            Origin::Through(qp) => received.qp() == *qp,
-            Origin::From(address, qp) => received.datagram()?.is_from(address, *qp),
-        };
+    let Some((head, rest)) = received.payload().split_first_chunk() else { return unusually(None) };
+    let connection = connections.get_mut(PacketHeader::of(*head).token)?;
+    let (Some(link), false) = (&connection.link, connection.deaf) else { return unusually(None) };
+    let genuine = usually(link.port == port)
+        && usually(link.kind.of_queue() == received.kind())
+        && usually(match link.origin {
+            Origin::Through(qp) => received.qp() == qp,
+            Origin::From(ref address, qp) => received.datagram()?.is_from(address, qp),
+        });
     genuine.then_some((connection, head, rest))
 }
 
@@ -290,8 +325,13 @@ fn take_in_order<'p>(
 struct Admitted {
     token: Token,
     first: bool,
-    /// The longest whole message that may come next, if any.
-    longest: Option<usize>,
+    too_long: usize,
+}
+
+/// The least length that a whole message may not have now.
+#[inline(always)]
+fn too_long(connection: &Connection) -> usize {
+    connection.longest_expected().map_or(0, |longest| longest + 1)
 }
 
 #[inline(always)]
@@ -301,18 +341,21 @@ fn count_packet(
     flow: Flow,
     frames: &[u8],
 ) -> Result<Admitted, Violation> {
-    let link = connection.link.as_mut().ok_or("a packet before the set-up")?;
-    if flow.control && !frames.is_empty() {
+    let Some(link) = &mut connection.link else {
+        return unusually(Err("a packet before the set-up"));
+    };
+    if rarely(flow.control) && !frames.is_empty() {
         return Err("frames in a control packet");
     }
     let port = &mut ports[link.port.0];
-    let pool = &mut port.pools[link.kind as usize];
-    link.credits.receive(flow, pool).map_err(|Overdrawn| "a packet without a credit")?;
+    if let Err(Overdrawn) = link.credits.receive(flow, &mut port.pools[link.kind as usize]) {
+        return unusually(Err("a packet without a credit"));
+    }
     link.packets_received = link.packets_received.wrapping_add((!flow.control).into());
     link.bytes_received += (link.headers_len + frames.len()) as u64;
-    if flow.hungry {
+    if rarely(flow.hungry) {
         port.feed(link.kind);
     }
-    let (first, longest) = (connection.awaits_first_packet(), connection.longest_expected());
-    Ok(Admitted { token: connection.token, first, longest })
+    let (first, too_long) = (connection.awaits_first_packet(), too_long(connection));
+    Ok(Admitted { token: connection.token, first, too_long })
 }

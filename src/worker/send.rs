@@ -5,11 +5,11 @@
 //! connection's backlog.
 
 use bytes::Bytes;
-use verbline_transport::copy_short;
+use verbline_transport::{copy_short, rarely, unusually, usually};
 
 use super::connection::Connection;
 use super::link::{Link, Outlet};
-use super::packet::{InlinePacket, OpenPacket};
+use super::packet::InlinePacket;
 use super::port::Port;
 use super::spares::Spares;
 use super::transfers::Reads;
@@ -67,12 +67,22 @@ impl Worker {
     /// A message is accepted whole or not at all; [`SendError`] says why not.
     #[inline]
     pub fn send(&mut self, connection: ConnectionId, message: &[u8]) -> Result<(), SendError> {
-        if let Some((packet, accepted)) = self.open_packet(connection.0, message.len()) {
-            packet.add(FrameKind::Message, message.len(), |body| copy_short(message, body));
-            *accepted += 1;
-            return Ok(());
+        let ConnectionId(token) = connection;
+        let Some(connection) = self.connections.get_mut(token) else {
+            return Err(SendError::Closed);
+        };
+        if connection.listed.due && self.outlets.packing {
+            let len = message.len();
+            if let Some(packet) = connection.open_packet(len) {
+                packet.add(FrameKind::Message, len, |body| copy_short(message, body));
+                connection.accepted += 1;
+                return Ok(());
+            }
+            if join_backlog(connection, message, self.settings.send_backlog) {
+                return Ok(());
+            }
         }
-        self.send_alone(connection.0, message)
+        self.send_alone(token, message)
     }
 
     /// Like [`send`](Self::send), but `fill` writes the `len` bytes straight into the buffer that
@@ -92,9 +102,13 @@ impl Worker {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
         let token = connection.0;
-        if let Some((packet, accepted)) = self.open_packet(token, len) {
+        if let Some(connection) = self.connections.get_mut(token)
+            && connection.listed.due
+            && self.outlets.packing
+            && let Some(packet) = connection.open_packet(len)
+        {
             packet.add(FrameKind::Message, len, fill);
-            *accepted += 1;
+            connection.accepted += 1;
             return Ok(());
         }
         let Err(fill) = self.send_first(token, len, fill) else { return Ok(()) };
@@ -142,17 +156,6 @@ impl Worker {
         self.connections.get(connection.0).map(Connection::unconfirmed)
     }
 
-    /// The packet being packed, if this message may join it. While there is one, the backlog is
-    /// empty and the connection takes messages.
-    #[inline(always)]
-    fn open_packet(&mut self, token: Token, len: usize) -> Option<(&mut OpenPacket, &mut u64)> {
-        let connection = self.connections.get_mut(token)?;
-        let packet = connection.link.as_mut()?.open.as_mut()?;
-        let allowed =
-            len <= connection.max_message_len && connection.listed.due && self.outlets.packing;
-        (allowed && packet.fits(len)).then_some((packet, &mut connection.accepted))
-    }
-
     #[inline(never)]
     fn send_alone(&mut self, token: Token, message: &[u8]) -> Result<(), SendError> {
         let first = self.send_first(
@@ -173,12 +176,14 @@ impl Worker {
         fill: F,
     ) -> Result<(), F> {
         let Some(connection) = self.connections.get_mut(token) else { return Err(fill) };
-        let clear = connection.backlog.is_empty() && connection.takes_messages();
-        let first = connection.last_prompt_turn != self.turn;
-        let Some(link) = connection.link.as_mut().filter(|_| first) else { return Err(fill) };
+        let clear = usually(connection.backlog.is_empty()) && connection.takes_messages();
+        let first = usually(connection.last_prompt_turn != self.turn);
+        let Some(link) = connection.link.as_mut().filter(|_| first) else {
+            return unusually(Err(fill));
+        };
         let mut outlet = self.outlets.of(link);
         outlet.queue.expect_send();
-        if !clear || len > connection.max_message_len {
+        if !clear || rarely(len > connection.max_message_len) {
             return Err(fill);
         }
         match link.reliable.is_some() {
@@ -228,8 +233,7 @@ impl Worker {
         match &mut connection.link {
             Some(link) if first && connection.backlog.is_empty() => {
                 let mut outlet = self.outlets.of(link);
-                link.seal(&mut outlet);
-                outlet.queue.post_sends();
+                link.dispatch(&mut outlet);
                 self.agenda.follow(
                     connection,
                     &*self.outlets.environment,
@@ -239,6 +243,16 @@ impl Worker {
             _ => self.agenda.mark_due(connection),
         }
     }
+}
+
+/// Queues a short message behind others, if there are any and it is allowed.
+#[inline(never)]
+fn join_backlog(connection: &mut Connection, message: &[u8], limit: usize) -> bool {
+    let joined = message.len() <= connection.max_message_len.min(LEAST_PULLED_LEN - 1)
+        && connection.takes_messages()
+        && connection.backlog.try_append(message, limit);
+    connection.accepted += u64::from(joined);
+    joined
 }
 
 #[inline]

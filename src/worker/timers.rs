@@ -19,6 +19,7 @@ impl Worker {
     #[inline(never)]
     pub(super) fn run_timers(&mut self) {
         self.time_lone_call();
+        self.outlets.ports.iter_mut().for_each(|port| port.queue.post_receives());
         let Some(due) = self.agenda.next_timer else { return };
         let now = self.outlets.environment.now();
         if self.last_clock_read.replace(now).is_none_or(|last| now - last > SLOW_POLLING) {

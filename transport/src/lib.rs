@@ -7,6 +7,7 @@ mod copy;
 pub mod device;
 #[cfg(all(test, not(loom)))]
 mod fuzz;
+mod hint;
 mod mailbox;
 mod mapping;
 mod memfd;
@@ -17,6 +18,7 @@ pub mod soft;
 pub mod verbs;
 
 pub use copy::copy_short;
+pub use hint::{rarely, unusually, usually};
 pub use mailbox::Mailbox;
 pub use random::fill_random;
 pub use signal::Signal;

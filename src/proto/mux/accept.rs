@@ -1,6 +1,7 @@
 //! What the peer starts: admitting its channels, and answering its calls.
 
 use bytes::Bytes;
+use verbline_transport::{rarely, unusually};
 
 use super::channel::{Channel, Outgoing, Purpose};
 use super::{Key, Ledger, Mux, Notice, REQUEST_WINDOWS, Violation};
@@ -27,8 +28,29 @@ impl Mux {
         ledger: &mut Ledger,
     ) -> Result<Option<(Key, Name)>, Violation> {
         if !self.table.is_open_to_peer(id) {
-            return Err(SLOT_TAKEN);
+            return unusually(Err(SLOT_TAKEN));
         }
+        let admitted = self.refusal(ledger).is_none();
+        let entry = self.peer_aliases.get_mut(alias).filter(|entry| admitted && entry.served);
+        let method = match entry.and_then(|entry| entry.name.take()) {
+            Some(method) => method,
+            None => match self.examine_call(id, alias, ledger)? {
+                Some(method) => method,
+                None => return Ok(None),
+            },
+        };
+        ledger.accepted += 1;
+        Ok(Some((self.insert(id, len, Channel::new(Purpose::Call, timeout)), method)))
+    }
+
+    /// For a method's first call, and one that may have to be refused.
+    #[cold]
+    fn examine_call(
+        &mut self,
+        id: ChannelId,
+        alias: Alias,
+        ledger: &mut Ledger,
+    ) -> Result<Option<Name>, Violation> {
         let refusal = self.refusal(ledger);
         let entry = self.peer_aliases.get_mut(alias).ok_or("an undefined alias")?;
         let method = entry.name.take().ok_or("an undefined alias")?;
@@ -38,8 +60,7 @@ impl Mux {
             self.refuse_opening(id, status, Some(&method), ledger);
             return Ok(None);
         }
-        ledger.accepted += 1;
-        Ok(Some((self.insert(id, len, Channel::new(Purpose::Call, timeout)), method)))
+        Ok(Some(method))
     }
 
     /// A call that was not answered at once needs its deadline.
@@ -63,7 +84,11 @@ impl Mux {
     fn refusal(&self, ledger: &Ledger) -> Option<Status> {
         let crowded = ledger.accepted >= ledger.unreserved && !self.may_use_reserve(ledger);
         let overloaded = crowded || self.holds_too_much(ledger);
-        if self.closing { Some(Status::Closing) } else { overloaded.then_some(Status::Overloaded) }
+        if rarely(self.closing) {
+            Some(Status::Closing)
+        } else {
+            rarely(overloaded).then_some(Status::Overloaded)
+        }
     }
 
     /// The last of a worker's places are kept for connections that have few.

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use verbline_transport::usually;
+
 use crate::wire::channel::Alias;
 use crate::wire::name::Name;
 
@@ -20,8 +22,8 @@ impl Aliases {
     /// `hint` is the answer from last time.
     #[inline(always)]
     pub fn find(&self, name: &str, hint: &mut Alias) -> Option<Alias> {
-        let same = |known: &Name| std::ptr::eq(&**known, name) || **known == *name;
-        if !self.names.get(usize::from(hint.0)).is_some_and(same) {
+        let same = |known: &Name| are_equal(known.as_bytes(), name.as_bytes());
+        if !usually(self.names.get(usize::from(hint.0)).is_some_and(same)) {
             *hint = self.search(name)?;
         }
         Some(*hint)
@@ -45,6 +47,21 @@ impl Aliases {
         self.by_name.insert(name, self.next);
         self.next = Alias((self.next.0 + 1) % Alias::MAX_DEFINED as u16);
     }
+}
+
+/// Compares names of usual lengths by their two ends, where a call to `memcmp` would show.
+#[inline(always)]
+fn are_equal(a: &[u8], b: &[u8]) -> bool {
+    #[inline(always)]
+    fn ends<const N: usize>(bytes: &[u8]) -> (Option<[u8; N]>, Option<[u8; N]>) {
+        (bytes.first_chunk().copied(), bytes.last_chunk().copied())
+    }
+    a.len() == b.len()
+        && match a.len() {
+            4..=8 => ends::<4>(a) == ends::<4>(b),
+            9..=16 => ends::<8>(a) == ends::<8>(b),
+            _ => a == b,
+        }
 }
 
 /// What the peer has told us.
@@ -73,5 +90,23 @@ impl PeerAliases {
     #[inline]
     pub fn get_mut(&mut self, alias: Alias) -> Option<&mut PeerName> {
         self.0.get_mut(usize::from(alias.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::are_equal;
+
+    #[test]
+    fn names_that_differ_in_any_byte_or_in_length_are_unequal() {
+        for len in 1..40 {
+            let name = vec![b'a'; len];
+            assert!(are_equal(&name, &name.clone()) && !are_equal(&name, &name[1..]));
+            for place in 0..len {
+                let mut other = name.clone();
+                other[place] = b'b';
+                assert!(!are_equal(&name, &other));
+            }
+        }
     }
 }

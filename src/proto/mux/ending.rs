@@ -1,5 +1,7 @@
 //! How channels end, and what the program is told. It hears of each end exactly once.
 
+use verbline_transport::rarely;
+
 use super::channel::{Outgoing, Outlet, Pipe, Purpose};
 use super::{Key, Ledger, Mux, Notice};
 use crate::proto::lag::Entry;
@@ -16,11 +18,13 @@ impl Mux {
             *bytes -= channel.request_len as usize;
         }
         if let Some(pipe) = channel.pipe {
+            std::hint::cold_path();
             self.dismantle(id, pipe, ledger);
         }
         if !id.is_ours() {
             ledger.accepted -= usize::from(!channel.uncounted);
-        } else if std::mem::take(&mut self.refused) {
+        } else if rarely(self.refused) {
+            self.refused = false;
             ledger.tell(self.table.key(id), Notice::Vacancy);
         }
     }

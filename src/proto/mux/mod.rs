@@ -25,6 +25,8 @@ mod timers;
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use verbline_transport::rarely;
+
 use self::aliases::{Aliases, PeerAliases};
 pub(crate) use self::channel::Purpose;
 pub(crate) use self::feed::Shortcut;
@@ -52,7 +54,7 @@ const REQUEST_WINDOWS: [usize; 2] = [4 << 20, 64 << 20];
 
 #[inline]
 fn request_class(len: usize) -> Option<usize> {
-    (len > SHORT_REQUEST_LEN).then_some(usize::from(len > EAGER_LEN))
+    rarely(len > SHORT_REQUEST_LEN).then_some(usize::from(len > EAGER_LEN))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -136,6 +138,7 @@ impl Mux {
         }
     }
 
+    #[inline]
     pub fn channels(&self) -> usize {
         self.table.len()
     }

@@ -4,6 +4,7 @@
 //! waits; the second keeps the books, after the frame has left.
 
 use bytes::Bytes;
+use verbline_transport::usually;
 
 use super::channel::{Channel, Outgoing, Pipe, Purpose, cost};
 use super::{Key, Ledger, Mux, REQUEST_WINDOWS, request_class};
@@ -11,7 +12,7 @@ use crate::wire::channel::{Alias, ChannelId, Opening, Role, Signal, Status, Time
 use crate::{Metadata, SendError};
 
 impl Mux {
-    #[inline]
+    #[inline(always)]
     fn next_channel(&self, request_len: usize) -> Option<ChannelId> {
         let ours = &self.requests[usize::from(true)];
         let fits = request_class(request_len).is_none_or(|at| ours[at] < REQUEST_WINDOWS[at]);
@@ -20,7 +21,7 @@ impl Mux {
 
     #[inline(always)]
     pub fn prepare_call(&mut self, method: &str, len: usize) -> Option<(ChannelId, Alias)> {
-        let id = self.next_channel(len).filter(|_| self.ready.is_empty())?;
+        let id = self.next_channel(len).filter(|_| usually(self.ready.is_empty()))?;
         Some((id, self.aliases.find(method, &mut self.last_method)?))
     }
 
@@ -29,6 +30,13 @@ impl Mux {
     pub fn commit_call(&mut self, id: ChannelId, len: usize, timeout: Timeout) -> Key {
         self.traffic.messages_sent += 1;
         self.insert(id, len, Channel::new(Purpose::Call, timeout))
+    }
+
+    /// Its timeout starts at the next [`stamp`](Self::stamp).
+    #[inline(always)]
+    pub fn commit_timed_call(&mut self, id: ChannelId, len: usize, timeout: Timeout) -> Key {
+        self.unstamped.push(id);
+        self.commit_call(id, len, timeout)
     }
 
     #[inline(always)]

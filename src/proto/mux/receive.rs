@@ -1,6 +1,8 @@
 //! Frames on open channels. Whole replies, items and publications are only checked here, and lent
 //! to the program by the caller; all else becomes a notice.
 
+use verbline_transport::{unusually, usually};
+
 use super::channel::{Channel, Outgoing, Purpose, cost};
 use super::{Key, Ledger, Mux, Notice, Violation};
 use crate::proto::lag::Entry;
@@ -15,8 +17,8 @@ impl Mux {
     pub(super) fn arriving(&mut self, id: ChannelId) -> Result<Option<&mut Channel>, Violation> {
         match self.table.get_mut(id) {
             Some(channel) if channel.announced => Ok(Some(channel)),
-            None if !id.is_ours() => Ok(None),
-            _ => Err("a frame on a channel that is not open"),
+            None if !id.is_ours() => unusually(Ok(None)),
+            _ => unusually(Err("a frame on a channel that is not open")),
         }
     }
 
@@ -38,12 +40,13 @@ impl Mux {
         id: ChannelId,
         ledger: &mut Ledger,
     ) -> Result<Option<Key>, Violation> {
-        let channel =
-            self.arriving(id)?.filter(|each| each.purpose == Purpose::Call && id.is_ours());
-        let known = channel.ok_or(MISPLACED)?.known;
+        let known = match self.arriving(id)? {
+            Some(channel) if id.is_ours() && channel.purpose == Purpose::Call => channel.known,
+            _ => return unusually(Err(MISPLACED)),
+        };
         let key = self.table.key(id);
         self.remove(id, ledger);
-        Ok(known.then_some(key))
+        Ok(usually(known).then_some(key))
     }
 
     /// A subscription of ours that the program still wants. A publication on it can be delivered

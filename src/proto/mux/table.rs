@@ -3,7 +3,7 @@
 //! Frames carry no generation. The accepting side ends each channel exactly once, and only then
 //! does the opener reuse the slot, so an old frame always comes before the new channel's first.
 
-use super::channel::Channel;
+use super::channel::{Channel, Pipe};
 use crate::wire::channel::ChannelId;
 use crate::wire::packet::Token;
 
@@ -28,6 +28,7 @@ impl Key {
         ChannelId(self.bits as u16)
     }
 
+    #[inline]
     pub fn generation(self) -> u64 {
         self.bits >> Self::ID_BITS
     }
@@ -39,6 +40,13 @@ struct Slot {
     /// It is on the ready list, perhaps for an earlier channel.
     listed: bool,
     channel: Option<Channel>,
+}
+
+/// What is left to see to when a channel has been removed.
+pub(super) struct Remains {
+    pub request_len: u32,
+    pub uncounted: bool,
+    pub pipe: Option<Box<Pipe>>,
 }
 
 pub(super) struct Table {
@@ -95,7 +103,8 @@ impl Table {
     pub fn next_id(&self) -> Option<ChannelId> {
         let used = self.slots[usize::from(true)].len();
         let unused = || (used < ChannelId::MAX_OPEN).then(|| ChannelId::new(true, used));
-        self.vacant.last().copied().or_else(unused)
+        // Made afresh, so that the compiler knows whose it is.
+        self.vacant.last().map(|id| ChannelId::new(true, id.slot())).or_else(unused)
     }
 
     /// Whether the peer may open a channel with this id.
@@ -122,13 +131,16 @@ impl Table {
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, id: ChannelId) -> Option<Channel> {
-        let channel = self.slot_mut(id)?.channel.take()?;
+    pub fn remove(&mut self, id: ChannelId) -> Option<Remains> {
+        let place = &mut self.slot_mut(id)?.channel;
+        let Channel { request_len, uncounted, ref mut pipe, .. } = *place.as_mut()?;
+        let remains = Remains { request_len, uncounted, pipe: pipe.take() };
+        *place = None;
         if id.is_ours() {
             self.vacant.push(id);
         }
         self.open -= 1;
-        Some(channel)
+        Some(remains)
     }
 
     /// Call after a removal, so that no other kind of channel gets the spare slot.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::channel::{Inlet, Pipe};
 use super::{Ledger, Mux};
 use crate::proto::earlier;
-use crate::wire::channel::{EAGER_LEN, Status};
+use crate::wire::channel::{EAGER_LEN, Status, Timeout};
 use crate::{Error, ErrorKind, Lag};
 
 /// How long the slices in one direction have gone without progress.
@@ -38,12 +38,19 @@ impl Mux {
     /// their requests have left keeps the clock off their path, and can only make them longer.
     #[inline]
     pub fn stamp(&mut self, now: Instant) -> Option<Instant> {
-        while let Some(id) = self.unstamped.pop() {
-            let Some(channel) = self.table.get_mut(id) else { continue };
-            let Some(timeout) = channel.timeout.get() else { continue };
-            channel.deadline = channel.deadline.or(now.checked_add(timeout));
-            self.earliest = earlier(self.earliest, channel.deadline);
+        // Neighbours mostly have the same timeout.
+        let (mut timeout, mut deadline) = (Timeout::NONE, None);
+        for &id in &self.unstamped {
+            let channel = self.table.get_mut(id).filter(|channel| channel.deadline.is_none());
+            let Some(channel) = channel else { continue };
+            if channel.timeout != timeout {
+                timeout = channel.timeout;
+                deadline = timeout.get().and_then(|timeout| now.checked_add(timeout));
+                self.earliest = earlier(self.earliest, deadline);
+            }
+            channel.deadline = deadline;
         }
+        self.unstamped.clear();
         self.earliest
     }
 

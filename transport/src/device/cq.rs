@@ -35,11 +35,19 @@ macro_rules! dispatch {
     };
 }
 
-/// Keeps the other devices' code out of the shared-memory path, where a call would show. Theirs
-/// have a doorbell or a system call to hide one behind.
+/// Keeps code off the paths of shared memory and adapters, where a call would show. TCP has a
+/// system call to hide one behind.
 #[inline(never)]
 fn apart<T>(run: impl FnOnce() -> T) -> T {
     run()
+}
+
+impl Cq {
+    /// Whether a peer's core copies straight from the buffers of sends.
+    #[inline(always)]
+    pub(crate) fn lends_buffers(&self) -> bool {
+        matches!(self.0, AnyCq::Shm(_))
+    }
 }
 
 impl CompletionQueue for Cq {
@@ -49,7 +57,8 @@ impl CompletionQueue for Cq {
         unsafe {
             match (&mut self.0, list) {
                 (AnyCq::Shm(cq), _) => cq.post_send(qp, list),
-                // A copy, so that a lone request need not be put in memory for the arm above.
+                (AnyCq::Verbs(cq), &[only]) => cq.post_send(qp, &[only]),
+                // A copy, so that a lone request need not be put in memory for the arms above.
                 (any, &[only]) => apart(move || dispatch!(any, cq => cq.post_send(qp, &[only]))),
                 (any, _) => apart(|| dispatch!(any, cq => cq.post_send(qp, list))),
             }
@@ -81,6 +90,7 @@ impl CompletionQueue for Cq {
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
         match &mut self.0 {
             AnyCq::Shm(cq) => cq.poll(out),
+            AnyCq::Verbs(cq) => cq.poll(out),
             any => apart(|| dispatch!(any, cq => cq.poll(out))),
         }
     }

@@ -11,10 +11,12 @@
 //! its last generation is retired for good, so no old `wr_id` can ever match a later owner.
 
 use crate::device::WrId;
+use crate::unusually;
 
 const INDEX_BITS: u32 = 24;
 const GENERATION_BITS: u32 = 18;
 const SLOT_BITS: u32 = 20;
+const KIND_SHIFT: u32 = SLOT_BITS + GENERATION_BITS + INDEX_BITS;
 
 /// Send sequences and buffer indexes are taken modulo one more than this.
 pub(super) const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
@@ -29,11 +31,25 @@ pub(super) enum Kind {
     Marker = 3,
 }
 
-/// One owner, past or present.
+/// One owner, past or present: its slot and generation, where `wr_id` has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Key {
-    slot: u32,
-    generation: u32,
+pub(super) struct Key(u64);
+
+impl Key {
+    const MASK: u64 = ((1 << (SLOT_BITS + GENERATION_BITS)) - 1) << INDEX_BITS;
+
+    fn new(slot: usize, generation: u32) -> Self {
+        Self(((slot as u64) << GENERATION_BITS | u64::from(generation)) << INDEX_BITS)
+    }
+
+    #[inline(always)]
+    fn slot(self) -> usize {
+        (self.0 >> (GENERATION_BITS + INDEX_BITS)) as usize
+    }
+
+    fn generation(self) -> u32 {
+        (self.0 >> INDEX_BITS) as u32 & LAST_GENERATION
+    }
 }
 
 /// A decoded `wr_id`.
@@ -45,30 +61,26 @@ pub(super) struct Context {
 }
 
 impl Context {
-    #[inline]
+    #[inline(always)]
     pub fn encode(self) -> WrId {
-        let owner =
-            u64::from(self.owner.slot) << GENERATION_BITS | u64::from(self.owner.generation);
-        let kind_and_owner = (self.kind as u64) << (SLOT_BITS + GENERATION_BITS) | owner;
-        WrId(kind_and_owner << INDEX_BITS | u64::from(self.index & INDEX_MASK))
+        WrId((self.kind as u64) << KIND_SHIFT | self.owner.0 | u64::from(self.index & INDEX_MASK))
     }
 
-    #[inline]
-    pub fn decode(WrId(bits): WrId) -> Option<Self> {
-        let code = bits >> (SLOT_BITS + GENERATION_BITS + INDEX_BITS);
-        let kind = [Kind::Receive, Kind::Send, Kind::Marker]
-            .into_iter()
-            .find(|&kind| kind as u64 == code)?;
-        let owner = Key {
-            slot: (bits >> (GENERATION_BITS + INDEX_BITS)) as u32 % SLOTS as u32,
-            generation: (bits >> INDEX_BITS) as u32 & LAST_GENERATION,
-        };
-        Some(Self { kind, owner, index: bits as u32 & INDEX_MASK })
+    pub fn decode(wr_id: WrId) -> Option<Self> {
+        let kinds = [Kind::Receive, Kind::Send, Kind::Marker];
+        kinds.into_iter().find_map(|kind| Self::decode_as(kind, wr_id))
+    }
+
+    /// `None` if it is of another kind.
+    #[inline(always)]
+    pub fn decode_as(kind: Kind, WrId(bits): WrId) -> Option<Self> {
+        let (owner, index) = (Key(bits & Key::MASK), bits as u32 & INDEX_MASK);
+        (bits >> KIND_SHIFT == kind as u64).then_some(Self { kind, owner, index })
     }
 }
 
 struct Entry<T> {
-    generation: u32,
+    key: Key,
     owner: Option<T>,
 }
 
@@ -88,33 +100,37 @@ impl<T> ContextTable<T> {
     pub fn insert(&mut self, owner: T) -> Option<Key> {
         let slot = self.vacant.pop().or_else(|| {
             (self.entries.len() < SLOTS).then(|| {
-                self.entries.push(Entry { generation: 0, owner: None });
+                self.entries.push(Entry { key: Key::new(self.entries.len(), 0), owner: None });
                 self.entries.len() as u32 - 1
             })
         })?;
         let entry = &mut self.entries[slot as usize];
         entry.owner = Some(owner);
-        Some(Key { slot, generation: entry.generation })
+        Some(entry.key)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: Key) -> Option<&T> {
-        let entry = self.entries.get(key.slot as usize)?;
-        entry.owner.as_ref().filter(|_| entry.generation == key.generation)
+        match self.entries.get(key.slot()) {
+            Some(Entry { key: live, owner: Some(owner) }) if *live == key => Some(owner),
+            _ => unusually(None),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        let entry = self.entries.get_mut(key.slot as usize)?;
-        entry.owner.as_mut().filter(|_| entry.generation == key.generation)
+        match self.entries.get_mut(key.slot()) {
+            Some(Entry { key: live, owner: Some(owner) }) if *live == key => Some(owner),
+            _ => unusually(None),
+        }
     }
 
     pub fn remove(&mut self, key: Key) -> Option<T> {
         self.get(key)?;
-        let entry = &mut self.entries[key.slot as usize];
-        if entry.generation < LAST_GENERATION {
-            entry.generation += 1;
-            self.vacant.push(key.slot);
+        let entry = &mut self.entries[key.slot()];
+        if key.generation() < LAST_GENERATION {
+            entry.key = Key::new(key.slot(), key.generation() + 1);
+            self.vacant.push(key.slot() as u32);
         }
         entry.owner.take()
     }
@@ -191,11 +207,11 @@ mod tests {
         #[test]
         fn every_field_survives_encoding(
             kind in prop::sample::select(&[Kind::Send, Kind::Receive, Kind::Marker][..]),
-            slot in 0..SLOTS as u32,
+            slot in 0..SLOTS,
             generation in 0..=LAST_GENERATION,
             index in 0..=INDEX_MASK,
         ) {
-            let context = Context { kind, owner: Key { slot, generation }, index };
+            let context = Context { kind, owner: Key::new(slot, generation), index };
             prop_assert_eq!(Context::decode(context.encode()), Some(context));
         }
     }
@@ -210,6 +226,6 @@ mod tests {
             latest = table.insert(()).unwrap();
             assert_ne!(wr_id(latest), wr_id(first));
         }
-        assert_ne!(latest.slot, first.slot);
+        assert_ne!(latest.slot(), first.slot());
     }
 }

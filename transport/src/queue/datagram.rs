@@ -15,7 +15,9 @@ const IPV4_HEADER: usize = 20;
 pub struct Datagram<'a> {
     prefix: &'a [u8; GRH_LEN],
     payload: &'a [u8],
-    completion: &'a Completion,
+    has_grh: bool,
+    source_lid: Lid,
+    source_qp: QpNumber,
 }
 
 /// Who sent a datagram. A QP number alone does not say: every device hands out the same ones.
@@ -31,10 +33,11 @@ pub struct Source {
 
 impl<'a> Datagram<'a> {
     /// `received` is as much of the buffer as the completion reports. `None` if that is too short.
-    #[inline]
-    pub fn new(received: &'a [u8], completion: &'a Completion) -> Option<Self> {
+    #[inline(always)]
+    pub fn new(received: &'a [u8], completion: &Completion) -> Option<Self> {
         let (prefix, payload) = received.split_first_chunk()?;
-        Some(Self { prefix, payload, completion })
+        let Completion { has_grh, source_lid, source_qp, .. } = *completion;
+        Some(Self { prefix, payload, has_grh, source_lid, source_qp })
     }
 
     /// What the sender sent.
@@ -46,7 +49,7 @@ impl<'a> Datagram<'a> {
     /// Who sent it.
     #[inline(always)]
     pub fn source(&self) -> Source {
-        let Completion { has_grh, source_lid, source_qp, .. } = *self.completion;
+        let Self { has_grh, source_lid, source_qp, .. } = *self;
         let gid = has_grh.then(|| self.gid_at(8, IPV4_HEADER + 12));
         Source { gid, lid: source_lid, qp: source_qp }
     }
@@ -54,7 +57,7 @@ impl<'a> Datagram<'a> {
     /// Whether it came from the QP `qp` on the port `address`.
     #[inline(always)]
     pub fn is_from(&self, address: &Address, qp: QpNumber) -> bool {
-        let Completion { has_grh, source_lid, source_qp, .. } = *self.completion;
+        let Self { has_grh, source_lid, source_qp, .. } = *self;
         source_qp == qp
             && match has_grh {
                 true if self.is_ipv4() => self.source().gid == Some(address.gid),
@@ -65,10 +68,10 @@ impl<'a> Datagram<'a> {
 
     /// The port or multicast group that it was sent to, if it has a header to say so.
     pub fn destination(&self) -> Option<Gid> {
-        self.completion.has_grh.then(|| self.gid_at(24, IPV4_HEADER + 16))
+        self.has_grh.then(|| self.gid_at(24, IPV4_HEADER + 16))
     }
 
-    fn gid_at(&self, offset: usize, ipv4_offset: usize) -> Gid {
+    fn gid_at(self, offset: usize, ipv4_offset: usize) -> Gid {
         if self.is_ipv4() {
             let octets = std::array::from_fn(|index| self.prefix[ipv4_offset + index]);
             IpAddr::V4(Ipv4Addr::from_octets(octets)).into()

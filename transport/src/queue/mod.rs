@@ -13,6 +13,7 @@ mod gone;
 mod pin;
 mod pool;
 mod receive;
+mod retire;
 mod send;
 mod supplier;
 mod survey;
@@ -45,7 +46,8 @@ pub use self::sweep::Sweep;
 pub use self::transfer::{Refusal, Refused};
 use crate::block::WriteLease;
 use crate::device::{Completion, CompletionQueue, Cq, CqSpec, Device, DeviceError, EventContext};
-use crate::device::{Purpose, QpAttributes, QpState, Result, Status, WrId};
+use crate::device::{Purpose, QpAttributes, QpState, Result, Status};
+use crate::{rarely, usually};
 
 /// The longest send on RC and XRC: 8 KiB of payload and room for headers. Not being a power of
 /// two also keeps the buffers' first lines from competing for one cache set.
@@ -169,7 +171,8 @@ pub struct Queue {
     send_pool: Pool,
 
     receivers: ContextTable<Receiver>,
-    has_unposted_receives: bool,
+    /// At least the number of released buffers that have not been posted again.
+    unposted_receives: usize,
 
     /// QPs that are draining, or failing.
     draining: Vec<Key>,
@@ -225,7 +228,7 @@ impl Queue {
             free_buffers,
             send_pool,
             receivers: ContextTable::default(),
-            has_unposted_receives: false,
+            unposted_receives: 0,
             draining: Vec::new(),
             free_markers: DRAIN_MARKERS,
             failure: None,
@@ -243,15 +246,15 @@ impl Queue {
     /// Returns whether [`next_event`](Self::next_event) has anything to do.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        if !self.draining.is_empty() {
+        if rarely(!self.draining.is_empty()) {
             self.advance_drains();
         }
-        if self.batch_handled == self.batch_len && self.failure.is_none() {
-            self.post_receives();
-            match self.cq.poll(&mut self.batch) {
+        if usually(self.batch_handled == self.batch_len) && usually(self.failure.is_none()) {
+            let room = self.make_receive_room();
+            match self.cq.poll(&mut self.batch[..room]) {
                 Ok(len) => {
                     (self.batch_handled, self.batch_len) = (0, len);
-                    if self.swept.completions < self.sweeping_until && len < POLL_BATCH {
+                    if self.swept.completions < self.sweeping_until && len < room {
                         self.after_short_poll();
                     }
                 }
@@ -274,41 +277,47 @@ impl Queue {
         None
     }
 
-    /// Handles one completion, and returns it if it is a message; anything else is left for
-    /// [`next_event`](Self::next_event). This keeps a message's path short.
+    /// The next event, if it is a message. This keeps a message's path short.
     #[inline(always)]
     pub fn next_received(&mut self) -> Option<Received> {
-        if !self.events.is_empty() || self.batch_handled == self.batch_len {
-            return None;
+        let completion = self.next_completion()?;
+        let context = Context::decode_as(Kind::Receive, completion.wr_id)?;
+        let Completion { wr_id, status, qp, len, source_qp, source_lid, has_grh } = *completion;
+        self.pass_completion();
+        let completion = Completion { wr_id, status, qp, len, source_qp, source_lid, has_grh };
+        self.complete_receive(context, completion)
+    }
+
+    /// The next event, unless it is a message.
+    pub fn next_notice(&mut self) -> Option<Event> {
+        if let Some(&Completion { wr_id, status, .. }) = self.next_completion() {
+            let context = Context::decode(wr_id);
+            if context.is_some_and(|context| context.kind == Kind::Receive) {
+                return None;
+            }
+            self.pass_completion();
+            match context {
+                Some(context @ Context { kind: Kind::Send, .. }) => {
+                    self.complete_send(context, status);
+                }
+                Some(Context { owner, .. }) => self.complete_marker(owner),
+                None => self.counters.stale_completions += 1,
+            }
         }
-        let completion = self.batch[self.batch_handled % POLL_BATCH];
+        self.events.pop_front()
+    }
+
+    /// `None` while events of earlier ones wait.
+    #[inline(always)]
+    fn next_completion(&self) -> Option<&Completion> {
+        let ready = self.batch_handled < self.batch_len && usually(self.events.is_empty());
+        ready.then(|| &self.batch[self.batch_handled % POLL_BATCH])
+    }
+
+    #[inline(always)]
+    fn pass_completion(&mut self) {
         self.batch_handled += 1;
         self.swept.completions += 1;
-        match Context::decode(completion.wr_id) {
-            Some(context @ Context { kind: Kind::Receive, .. }) => {
-                self.complete_receive(context, completion)
-            }
-            _ => {
-                self.complete_other(completion.wr_id, completion.status);
-                None
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn complete_other(&mut self, wr_id: WrId, status: Status) {
-        match Context::decode(wr_id) {
-            Some(context @ Context { kind: Kind::Send, .. }) => self.complete_send(context, status),
-            Some(Context { kind: Kind::Marker, owner, .. }) => self.complete_marker(owner),
-            _ => self.counters.stale_completions += 1,
-        }
-    }
-
-    /// The next event that [`next_received`](Self::next_received) has left, if any. It is never a
-    /// message.
-    #[inline]
-    pub fn next_notice(&mut self) -> Option<Event> {
-        self.events.pop_front()
     }
 
     /// Whether anything is left of what the last poll found.
@@ -330,6 +339,7 @@ impl Queue {
 
     /// Asks for a notification. Poll once more before sleeping.
     pub fn arm(&mut self) {
+        self.post_receives();
         if let Err(cause) = self.cq.arm() {
             self.break_down(cause);
         }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::budget::Charge;
 use super::supplier::Supplier;
 use crate::device::{LocalKey, Memory, Purpose, Result, Span};
+use crate::unusually;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct BufferIndex(pub u32);
@@ -106,8 +107,10 @@ impl Pool {
     #[inline(always)]
     pub fn lend(&mut self, index: BufferIndex, from: Holder) -> Option<Loan> {
         debug_assert_ne!(from, Holder::Borrower);
-        let buffer =
-            self.buffers.get_mut(index.0 as usize).filter(|buffer| buffer.holder == from)?;
+        let buffer = match self.buffers.get_mut(index.0 as usize) {
+            Some(buffer) if buffer.holder == from => buffer,
+            _ => return unusually(None),
+        };
         buffer.holder = Holder::Borrower;
         Some(Loan { start: buffer.start, len: self.buffer_len, index, pool: self.id })
     }
@@ -115,7 +118,7 @@ impl Pool {
     /// Ends a loan, and returns the buffer as a request would name it.
     #[inline]
     pub fn take_back(&mut self, loan: Loan, to: Holder) -> (BufferIndex, Span) {
-        assert_eq!(loan.pool, self.id, "a buffer was returned to another queue");
+        assert!(loan.pool == self.id, "a buffer was returned to another queue");
         (loan.index, self.hand_over(loan.index, to))
     }
 

@@ -9,9 +9,15 @@ use super::supplier::Srq;
 use super::{BUFFER_LEN, POLL_BATCH, QpKind, Queue};
 use crate::device::{Completion, CompletionQueue, GRH_LEN, Mtu, Purpose, QpNumber};
 use crate::device::{RecvRequest, Result, Span, SrqHandle, Status};
+use crate::unusually;
 
 /// Any sender can fill the largest MTU, and a buffer too small for it may fail the QP.
 const DATAGRAM_BUFFER_LEN: usize = (GRH_LEN + Mtu::B4096.bytes()).next_multiple_of(64);
+
+/// A post costs as much as receiving a short message, so this many share one.
+const RECEIVE_LIST_LEN: usize = POLL_BATCH / 2;
+/// The buffer of a longer message is posted at the next poll, while it is still in the cache.
+const LAZILY_POSTED_LEN: u32 = 512;
 
 /// Names an SRQ within its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +37,7 @@ impl Receiver {
         self.pool.count(Holder::Device) - self.unposted.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn queue_up(&mut self, owner: Key, index: BufferIndex, span: Span) {
         let wr_id = Context { kind: Kind::Receive, owner, index: index.0 }.encode();
         self.unposted.push(RecvRequest { wr_id, span });
@@ -83,7 +89,7 @@ impl Received {
 
     #[inline(always)]
     fn written(&self) -> &[u8] {
-        self.loan.bytes().get(..self.completion.len as usize).unwrap_or_default()
+        self.loan.bytes().get(..self.completion.len as usize).unwrap_or_else(|| unusually(&[]))
     }
 }
 
@@ -116,16 +122,18 @@ impl Queue {
             let span = receiver.pool.hand_over(index, Holder::Device);
             receiver.queue_up(key, index, span);
         }
-        self.has_unposted_receives = true;
-        self.post_receives();
+        self.post_receive_lists();
         self.failure.clone().map_or(Ok(count), Err)
     }
 
-    /// Gives a buffer back. It is posted by [`post_receives`](Self::post_receives), or before
-    /// the CQ is next polled.
+    /// Gives a buffer back. It is posted by [`post_receives`](Self::post_receives), or by a poll
+    /// once a few are waiting.
     #[inline(always)]
     pub fn release(&mut self, received: Received) {
         self.recycle(received.srq.0, received.loan);
+        if received.completion.len > LAZILY_POSTED_LEN {
+            self.unposted_receives += RECEIVE_LIST_LEN;
+        }
     }
 
     #[inline(always)]
@@ -133,20 +141,31 @@ impl Queue {
         let receiver = self.receivers.get_mut(owner).expect("the buffer is of another queue");
         let (index, span) = receiver.pool.take_back(loan, Holder::Device);
         receiver.queue_up(owner, index, span);
-        self.has_unposted_receives = true;
+        self.unposted_receives += 1;
+    }
+
+    /// How many completions a poll may take, so that no more buffers are ever out of their SRQs
+    /// than the [slack](super::Plan::RECEIVE_SLACK) covers.
+    #[inline(always)]
+    pub(super) fn make_receive_room(&mut self) -> usize {
+        if self.unposted_receives < RECEIVE_LIST_LEN {
+            return POLL_BATCH - self.unposted_receives;
+        }
+        self.post_receive_lists();
+        POLL_BATCH
     }
 
     /// Posts the released buffers, as one list for each SRQ.
     #[inline]
     pub fn post_receives(&mut self) {
-        if self.has_unposted_receives {
+        if self.unposted_receives > 0 {
             self.post_receive_lists();
         }
     }
 
     #[inline(never)]
     fn post_receive_lists(&mut self) {
-        self.has_unposted_receives = false;
+        self.unposted_receives = 0;
         let mut failure = None;
         for receiver in self.receivers.owners_mut().filter(|each| !each.unposted.is_empty()) {
             // SAFETY: the receiver keeps the SRQ alive and `add_srq` checked that it is this

@@ -1,25 +1,27 @@
-//! A queue's send side: the shared budget and pool, list posts, and retirement.
+//! A queue's send side: the shared budget and pool, and list posts.
 //!
-//! Every accepted send is retired exactly once, in order for its QP, by its own completion or a
-//! later one. The last request of each list is signalled, so none waits for further traffic.
+//! The last request of each list is signalled, so none waits for further traffic to be retired.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::context::{Context, INDEX_MASK, Key, Kind};
+use super::context::{Context, Key, Kind};
 use super::drain::Phase;
 use super::pool::{BufferIndex, Holder, Loan};
 use super::supplier::{Ah, QKEY, Qp, Supplier};
 use super::transfer::Held;
 use super::{Event, QpFailure, Queue};
 use crate::device::{CompletionQueue, DeviceError, QpHandle, QpNumber, Result, SendRequest, Span};
-use crate::device::{SrqNumber, Status, Target, WrId};
+use crate::device::{SrqNumber, Target, WrId};
+use crate::{rarely, usually};
 
 /// A list is posted once it has this many requests,
 pub(super) const MAX_LIST_LEN: usize = 16;
 /// or this many bytes, so that the device can start on bulk data while more is being copied.
 /// That does not pay where each post is a system call.
 const MAX_LIST_BYTES: usize = 16 << 10;
+
+const CACHE_LINE: usize = 64;
 
 /// Just short of where sequence numbers wrap, so that every busy QP tries that out early.
 const FIRST_SEQUENCE: u32 = u32::MAX - 100;
@@ -98,11 +100,11 @@ pub(super) struct Sender {
     max_inline: u32,
     /// Slots and buffers that it holds, reservations included, and the most slots that it may.
     pub slots: u32,
-    buffers: u32,
+    pub buffers: u32,
     pub max_slots: u32,
     pub outstanding: VecDeque<Outstanding>,
     /// The sequence number of the first in `outstanding`.
-    oldest: u32,
+    pub oldest: u32,
     pub qp: Arc<Qp>,
     pub transfers: VecDeque<Held>,
 }
@@ -111,10 +113,10 @@ impl Sender {
     /// A broken queue takes nothing: the buffers that it has freed may still be read.
     #[inline(always)]
     pub fn has_slot(&self, free_slots: usize, failure: &Option<DeviceError>) -> bool {
-        matches!(self.phase, Phase::Active)
-            && failure.is_none()
-            && self.slots < self.max_slots
-            && within_share(self.slots, free_slots)
+        usually(matches!(self.phase, Phase::Active))
+            && usually(failure.is_none())
+            && usually(self.slots < self.max_slots)
+            && usually(within_share(self.slots, free_slots))
     }
 
     #[inline(always)]
@@ -148,7 +150,7 @@ impl List {
 /// quarter, and each further stalled QP a quarter of what is left, so some always remains.
 #[inline]
 fn within_share(held: u32, free: usize) -> bool {
-    free > if held == 0 { 0 } else { 3 * (held as usize + 1) }
+    usually(free > 3 * (held as usize + 1)) || (held == 0 && free > 0)
 }
 
 impl Queue {
@@ -201,6 +203,25 @@ impl Queue {
     fn make_room(&mut self) {
         self.post_sends();
         self.cq.expedite();
+    }
+
+    /// Says that a send of about `len` bytes may follow soon. Where a peer's core has read the
+    /// buffer that it will get, this takes those lines back while there is time.
+    #[inline]
+    pub fn expect_buffered_send(&mut self, len: usize) {
+        if self.cq.lends_buffers()
+            && let Some(&index) = self.free_buffers.last()
+            && let Some(mut loan) = self.send_pool.lend(index, Holder::Pool)
+        {
+            loan.bytes_mut().iter_mut().take(len).step_by(CACHE_LINE).for_each(|byte| *byte = 0);
+            self.send_pool.take_back(loan, Holder::Pool);
+        }
+    }
+
+    /// Whether each post is a system call.
+    #[inline]
+    pub fn posts_are_costly(&self) -> bool {
+        self.list.max_bytes == usize::MAX
     }
 
     /// Gives up a reservation.
@@ -280,7 +301,7 @@ impl Queue {
         payload: impl FnOnce() -> &'a [u8],
     ) -> bool {
         let Some(sender) = self.senders.get_mut(owner) else { return false };
-        if self.list.qp.is_some() || !sender.has_slot(self.free_slots, &self.failure) {
+        if rarely(self.list.qp.is_some()) || !sender.has_slot(self.free_slots, &self.failure) {
             return false;
         }
         let (ah, payload) = (to.address_handle(&self.supplier), payload());
@@ -340,58 +361,9 @@ impl Queue {
     }
 
     #[inline]
-    fn free_buffer(&mut self, index: BufferIndex) {
+    pub(super) fn free_buffer(&mut self, index: BufferIndex) {
         self.send_pool.hand_over(index, Holder::Pool);
         self.free_buffers.push(index);
-    }
-
-    #[inline]
-    pub(super) fn complete_send(&mut self, Context { owner, index, .. }: Context, status: Status) {
-        let finished = self.senders.get(owner).and_then(|sender| {
-            let position = (index.wrapping_sub(sender.oldest) & INDEX_MASK) as usize;
-            (position < sender.outstanding.len()).then_some(position + 1)
-        });
-        let Some(count) = finished else {
-            self.counters.stale_completions += 1;
-            return;
-        };
-        if status != Status::SUCCESS {
-            self.fail_qp(owner, || QpFailure::Completed(status));
-        }
-        // After a failure the silent ones before it count as failed too: a device need not
-        // report each unsignalled send that it flushes.
-        self.retire(owner, count, status);
-    }
-
-    /// Ends a QP's oldest `count` sends, which the device must have finished with. `status` is
-    /// that of the last.
-    #[inline]
-    pub(super) fn retire(&mut self, owner: Key, count: usize, status: Status) {
-        let succeeded = status == Status::SUCCESS;
-        for later in (0..count).rev() {
-            let Some(sender) = self.senders.get_mut(owner) else { return };
-            let Some(Outstanding { tag, cargo, .. }) = sender.outstanding.pop_front() else {
-                return;
-            };
-            sender.oldest = sender.oldest.wrapping_add(1);
-            sender.slots -= 1;
-            self.free_slots += 1;
-            match cargo {
-                Cargo::Nothing => {}
-                Cargo::Buffer(index) => {
-                    sender.buffers -= 1;
-                    self.free_buffer(index);
-                }
-                Cargo::Transfer => {
-                    let status = if succeeded || later == 0 { status } else { Status::FLUSHED };
-                    let held = sender.transfers.pop_front();
-                    self.events.extend(held.map(|held| held.finish(tag, status)));
-                    continue;
-                }
-            }
-            self.counters.flushed_sends += u64::from(!succeeded);
-            self.events.push_back(Event::Sent { tag, succeeded });
-        }
     }
 }
 

@@ -118,7 +118,7 @@ impl<W: WorkRequest> Chain<W> {
     /// # Safety
     ///
     /// `post` must be the function of the living `queue`, and the requests valid for it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post<Q>(
         &mut self,
         post: Post<Q, W>,

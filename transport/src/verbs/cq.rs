@@ -16,6 +16,7 @@ use super::owned::{Outcome, Owned, set_nonblocking, take_event, user_pointer};
 use crate::device::TransferRequest;
 use crate::device::{Completion, CompletionQueue, CqSpec, DeviceError, Lid, PostError, QpHandle};
 use crate::device::{QpNumber, RecvRequest, Result, SendRequest, SrqHandle, Status, Target, WrId};
+use crate::{rarely, usually};
 
 /// The most completions taken in one call of the provider.
 const POLL_BATCH: usize = 64;
@@ -118,6 +119,39 @@ impl VerbsCq {
         })
     }
 
+    /// `out` is no longer than [`POLL_BATCH`].
+    #[inline(always)]
+    fn poll_once(&mut self, out: &mut [Completion]) -> Result<usize> {
+        if self.failure_pending {
+            return Err(self.poll_error());
+        }
+        let (cq, room) = (self.object.cq.as_ptr(), out.len().min(POLL_BATCH) as c_int);
+        // SAFETY: the CQ is alive, and `polled` has that much room.
+        let count = unsafe { (self.provider.poll_cq)(cq, room, self.polled.as_mut_ptr()) };
+        let Some(filled) = out.get_mut(..count as usize) else { return Err(self.poll_error()) };
+        for (slot, entry) in filled.iter_mut().zip(&*self.polled) {
+            *slot = completion(entry);
+        }
+        Ok(filled.len())
+    }
+
+    #[cold]
+    fn poll_many(&mut self, out: &mut [Completion]) -> Result<usize> {
+        let mut filled = 0;
+        for batch in out.chunks_mut(POLL_BATCH) {
+            match self.poll_once(batch) {
+                Ok(count) if count == batch.len() => filled += count,
+                Ok(count) => return Ok(filled + count),
+                Err(error) if filled == 0 => return Err(error),
+                Err(_) => {
+                    self.failure_pending = true;
+                    break;
+                }
+            }
+        }
+        Ok(filled)
+    }
+
     #[cold]
     fn poll_error(&mut self) -> DeviceError {
         self.failure_pending = false;
@@ -127,7 +161,7 @@ impl VerbsCq {
 }
 
 impl CompletionQueue for VerbsCq {
-    #[inline]
+    #[inline(always)]
     unsafe fn post_send(&mut self, qp: QpHandle, list: &[SendRequest]) -> Result<(), PostError> {
         let qp = with_exposed_provenance_mut::<ibv_qp>(qp.0);
         // SAFETY: the caller keeps the QP alive, and its type never changes.
@@ -136,7 +170,7 @@ impl CompletionQueue for VerbsCq {
         let suitable = list.iter().take_while(|send| sender_type(&send.target) == qp_type).count();
         // SAFETY: the caller answers for the QP, the address handles and the spans.
         unsafe { self.sends.post(self.provider.post_send, qp, &list[..suitable]) }?;
-        if suitable < list.len() {
+        if rarely(suitable < list.len()) {
             let cause = DeviceError::invalid("post a send", "its target is for another type of QP");
             return Err(PostError { posted: suitable, cause });
         }
@@ -173,29 +207,9 @@ impl CompletionQueue for VerbsCq {
         unsafe { self.receives.post(self.provider.post_srq_recv, srq, list) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
-        if self.failure_pending {
-            return Err(self.poll_error());
-        }
-        let (cq, mut filled) = (self.object.cq.as_ptr(), 0);
-        for batch in out.chunks_mut(POLL_BATCH) {
-            let room = batch.len() as c_int;
-            // SAFETY: the CQ is alive, and `polled` is as long as any batch.
-            let count = unsafe { (self.provider.poll_cq)(cq, room, self.polled.as_mut_ptr()) };
-            let Ok(count) = usize::try_from(count) else {
-                self.failure_pending = true;
-                return if filled == 0 { Err(self.poll_error()) } else { Ok(filled) };
-            };
-            for (slot, entry) in batch.iter_mut().zip(&self.polled[..count]) {
-                *slot = completion(entry);
-            }
-            filled += count;
-            if count < batch.len() {
-                break;
-            }
-        }
-        Ok(filled)
+        if usually(out.len() <= POLL_BATCH) { self.poll_once(out) } else { self.poll_many(out) }
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -7,6 +7,7 @@ use super::requester::keep;
 use crate::device::{SendRequest, Status, Target};
 use crate::soft::link::{Links, MAX_INLINE, Peer, Route, Service, Slot, Tag};
 use crate::soft::objects::SoftAh;
+use crate::{unusually, usually};
 
 /// A QP that is known to take such a send. Whatever could change that clears it.
 pub(super) struct Primed {
@@ -32,7 +33,7 @@ impl Primed {
             }
             _ => false,
         };
-        qp == self.qp && short && alike
+        usually(qp == self.qp) && usually(short) && usually(alike)
     }
 }
 
@@ -44,7 +45,7 @@ impl<L: Links> Engine<L> {
     /// As for [`CompletionQueue::post_send`](crate::device::CompletionQueue::post_send).
     #[inline(always)]
     pub(super) unsafe fn send_primed(&mut self, slot: Slot, request: &SendRequest) -> bool {
-        let Some(primed) = &self.primed else { return false };
+        let Some(primed) = &self.primed else { return unusually(false) };
         // SAFETY: the caller keeps the address handle alive.
         if !unsafe { primed.matches(slot, request) } {
             return false;
@@ -52,7 +53,7 @@ impl<L: Links> Engine<L> {
         let service = primed.route.service;
         let SendRequest { wr_id, signalled, span, .. } = *request;
         // SAFETY: the caller keeps the span readable, and `matches` has checked its length.
-        if !unsafe { self.links.send_primed(span) } {
+        if !usually(unsafe { self.links.send_primed(span) }) {
             return false;
         }
         let qp = self.queues.qps.get_mut(slot).expect("a QP that goes is no longer primed");
@@ -65,7 +66,7 @@ impl<L: Links> Engine<L> {
             // SAFETY: as above.
             unsafe { keep(span, &mut send.payload) };
         }
-        if !qp.has_room() {
+        if !usually(qp.has_room()) {
             self.primed = None;
         }
         match service {

@@ -72,6 +72,10 @@ impl<L: Links> Engine<L> {
             }
         }
         self.links.announce();
+        if qp.sends.len() >= BATCH_OF_SENDS {
+            // A streaming sender polls seldom, and would run out of slots before chores were due.
+            self.polls_until_chores = 1;
+        }
         if L::WAITS_FOR_POLLS && qp.qp_type == QpType::XrcSend && qp.front_moved.is_none() {
             self.watch_lanes(slot);
         }

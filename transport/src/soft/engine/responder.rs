@@ -9,6 +9,7 @@ use crate::soft::link::{Endpoint, Incoming, Responder, Service, Slot, Verdict, l
 use crate::soft::link::{MAX_INLINE, Route, route_header};
 use crate::soft::operation::Operation;
 use crate::soft::shared::QpStatus;
+use crate::unusually;
 
 pub(super) struct Receiver<'a> {
     queues: &'a mut Queues,
@@ -48,12 +49,12 @@ impl Responder for Receiver<'_> {
     ) -> bool {
         let has_grh = route.service == Service::Ud;
         let offset = if has_grh { GRH_LEN } else { 0 };
-        let Some(srq) = self.queues.ready_srq(route) else { return false };
-        let Some(srq) = self.queues.srqs.get_mut(srq) else { return false };
+        let Some(srq) = self.queues.ready_srq(route) else { return unusually(false) };
+        let Some(srq) = self.queues.srqs.get_mut(srq) else { return unusually(false) };
         let (Some(entry), [others @ .., buffer]) =
             (self.out.get_mut(self.filled), &srq.receives[..])
         else {
-            return false;
+            return unusually(false);
         };
         let RecvRequest { wr_id, span } = *buffer;
         let wrong_kind = srq.xrc != (route.service == Service::Xrc);
@@ -61,7 +62,7 @@ impl Responder for Receiver<'_> {
             || (span.len as usize) < offset + MAX_INLINE
             || others.len() < srq.limit as usize
         {
-            return false;
+            return unusually(false);
         }
         // SAFETY: whoever posted the buffer gave all of it to the device, and it has room for the
         // header and for the padded payload, which the caller says is readable.

@@ -160,6 +160,7 @@ impl Inbound {
         {
             self.owes_wake_up |= route.service != Service::Ud;
         } else {
+            std::hint::cold_path();
             self.dispatch(to)?;
         }
         self.reader.advance();
