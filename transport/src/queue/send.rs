@@ -213,7 +213,8 @@ impl Queue {
             && let Some(&index) = self.free_buffers.last()
             && let Some(mut loan) = self.send_pool.lend(index, Holder::Pool)
         {
-            loan.bytes_mut().iter_mut().take(len).step_by(CACHE_LINE).for_each(|byte| *byte = 0);
+            let (lines, _) = loan.bytes_mut().as_chunks_mut::<CACHE_LINE>();
+            lines.iter_mut().take(len.div_ceil(CACHE_LINE)).for_each(|line| line[0] = 0);
             self.send_pool.take_back(loan, Holder::Pool);
         }
     }

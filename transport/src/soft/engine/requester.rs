@@ -280,12 +280,12 @@ impl<L: Links> Engine<L> {
 
 #[inline(always)]
 fn report(qp: &mut Qp, slot: Slot, status: Status, completions: &mut Completions) {
-    let Some(send) = qp.sends.pop_front() else { return };
+    let Some(&Wqe { wr_id, signalled, .. }) = qp.sends.front() else { return };
+    qp.sends.pop_front();
     let tag = Tag { qp: slot, sequence: qp.first_send };
     qp.first_send = qp.first_send.wrapping_add(1);
-    if send.signalled || (status != Status::SUCCESS && completions.reports_unsignalled(status)) {
-        let completion =
-            Completion { wr_id: send.wr_id, status, qp: qp.number, ..Completion::default() };
+    if signalled || (status != Status::SUCCESS && completions.reports_unsignalled(status)) {
+        let completion = Completion { wr_id, status, qp: qp.number, ..Completion::default() };
         completions.push(completion, Some(tag));
     }
 }
