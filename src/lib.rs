@@ -54,7 +54,7 @@ pub use control::mail::{ConnectionInfo, NodeId};
 pub use error::{Error, ErrorKind, Outcome, SendError};
 pub use key::SharedKey;
 pub use metadata::Metadata;
-pub use node::Notice;
+pub use node::{Listener, Notice};
 pub use node::{Abandoned, Call, Gap, HandlerError, Message, Node, NodeBuilder, NodeEvent, Open};
 pub use node::{Operation, Peer, Publication, Publisher, Request, Responder, Stream, Subscribe};
 pub use node::{Subscription, Task, Update};

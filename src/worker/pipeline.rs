@@ -64,7 +64,7 @@ impl Worker {
             return false;
         }
         packet.add(FrameKind::Reply, len, fill(&head, reply));
-        mux.remove(key.id(), &mut self.ledger);
+        mux.commit_reply(key.id(), &mut self.ledger);
         true
     }
 
