@@ -51,6 +51,10 @@ pub fn run(args: &Args) -> Result<()> {
         true => table::print(table::json(&listing.rows))?,
         false => table::print(tabulate(kind, &listing.rows, args.details > 0))?,
     }
+    let unfiltered = kind.is_none() && args.words.is_empty() && args.pid.is_none();
+    if unfiltered && args.device.is_none() && !args.json && listing.rows.is_empty() {
+        note("note: there is no RDMA device; to see a program's queues, set VERBLINE_INSPECT=1");
+    }
     // A process that is not Verbline's is no news if the kernel has its rows.
     let explained = |kind| kind == ErrorKind::Unavailable && !listing.rows.is_empty();
     for why in listing.unanswered.iter().filter(|why| !explained(why.kind())) {
