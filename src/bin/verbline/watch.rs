@@ -205,6 +205,6 @@ impl Line {
         });
         let subjects = subjects.flatten().collect::<Vec<_>>().join(", ");
         let colon = if subjects.is_empty() { "" } else { ": " };
-        escaped(format_args!("{time}  {link:<8}  {event:<12}  {subjects}{colon}{message}")) + "\n"
+        escaped(format_args!("{time}  {link:<8}  {event:<19}  {subjects}{colon}{message}")) + "\n"
     }
 }
