@@ -58,7 +58,8 @@ impl Worker {
     /// Calls a method of the peer, whichever side connected. It never blocks, works before the
     /// connection is up, and ends in exactly one [`Event::Reply`](crate::Event::Reply).
     ///
-    /// Calls leave as [messages](Self::send) do, but may overtake one another.
+    /// Calls leave as [messages](Self::send) do, but may overtake one another, and a burst of them
+    /// may leave in batches before the next poll.
     ///
     /// # Errors
     ///

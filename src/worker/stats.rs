@@ -33,7 +33,7 @@ pub struct Stats {
     pub sends_outstanding: usize,
     /// Receive buffers that it has.
     pub receive_buffers: usize,
-    /// Those of them that are posted. Up to 16 on each device wait for the next poll.
+    /// Those of them that are posted. Up to 16 on each device wait for a later poll.
     pub receives_posted: usize,
     /// Packets that its peers may send without hearing from it again.
     pub credits_granted: usize,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use verbline::{CallOptions, Metadata, SendError};
+use verbline::{CallOptions, Metadata, SendError, Transport};
 
 use crate::record::pattern;
 use crate::world::{Fabric, World};
@@ -27,6 +27,22 @@ pub fn calls_of_every_size_can_be_in_flight_together_with_or_without_packing(fab
         }
         world.until_quiet();
     }
+}
+
+/// How many batches a round makes depends on the credits in hand, which grow with use.
+pub fn a_burst_of_calls_leaves_in_a_few_batches_unless_posts_are_system_calls(fabric: Fabric) {
+    let (mut world, near, _) = World::pair(fabric);
+    let on_tcp = world.worker(near.0).info(near.1).unwrap().transport == Transport::Tcp;
+    let mut most_posts = 0;
+    for _ in 0..200 {
+        let before = world.stats(near.0).posts;
+        let calls: Vec<_> = (0..64).map(|nth| world.call(near, "echo", &pattern(nth, 8))).collect();
+        most_posts = most_posts.max(world.stats(near.0).posts - before);
+        for (nth, call) in calls.into_iter().enumerate() {
+            assert_eq!(world.reply_to(call).unwrap(), pattern(nth, 8));
+        }
+    }
+    assert_eq!(most_posts, if on_tcp { 1 } else { 4 });
 }
 
 pub fn either_end_can_call_and_the_dialler_before_it_is_connected(fabric: Fabric) {

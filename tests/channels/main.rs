@@ -49,6 +49,7 @@ macro_rules! common {
             tests!($attributes
                 accounting::an_evicted_subscriber_is_told_of_all_up_to_its_eviction
                 calls::calls_of_every_size_can_be_in_flight_together_with_or_without_packing
+                calls::a_burst_of_calls_leaves_in_a_few_batches_unless_posts_are_system_calls
                 calls::metadata_and_the_time_left_reach_the_handler
                 calls::deferred_replies_can_come_in_any_order_but_only_once
                 calls::more_methods_than_aliases_are_never_confused
