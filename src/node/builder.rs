@@ -9,6 +9,7 @@ use super::operation::{Home, ThreadRole};
 use super::reactor::Reactor;
 use super::shared::{Handle, Shared};
 use super::tasks::{Spawner, Task, Tasks};
+use crate::metrics::Meter;
 use crate::{Builder, Error, ErrorKind, QpKind, Worker};
 
 /// Settings for a [`Node`]: all those of a worker's [`Builder`], and its threads.
@@ -120,7 +121,7 @@ impl Threads {
             id: workers[0].node_id(),
             settings: Arc::clone(&commons.settings),
             environment: Arc::clone(&commons.environment),
-            qp: self.qp,
+            qp: commons.settings.qp.unwrap_or(self.qp),
             blocks: workers[0].blocks().clone(),
             commands: workers.iter().map(|each| Arc::new(Commands::new(each.signal()))).collect(),
             listening: workers[0].listening(workers.len()),
@@ -137,6 +138,7 @@ impl Threads {
             life: Default::default(),
             process,
             home,
+            meter: Meter::new(commons),
         });
         let epoch = shared.environment.random();
         let reactors = workers.into_iter().map(|worker| Reactor::new(worker, &shared, epoch));

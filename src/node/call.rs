@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 
 use super::Peer;
 use super::command::{Command, Ticket, Work};
+#[cfg(feature = "tower")]
+use super::gate::Permit;
 use super::operation::{poll_once, wake};
 use super::peer::Route;
 use crate::wire::name::Name;
@@ -33,6 +35,8 @@ pub(super) struct CallState {
     pub id: Option<CallId>,
     result: Option<Result<Bytes, Error>>,
     waker: Option<Waker>,
+    #[cfg(feature = "tower")]
+    permit: Option<Permit>,
 }
 
 impl CallSlot {
@@ -42,6 +46,8 @@ impl CallSlot {
         let mut state = self.state.lock();
         state.result = Some(result);
         let waker = state.waker.take();
+        #[cfg(feature = "tower")]
+        let _permit = state.permit.take();
         drop(state);
         waker.into_iter().for_each(wake);
     }
@@ -139,8 +145,34 @@ impl Call {
             self.stage = Stage::Unsent(Err(Error::new(ErrorKind::Full, message)));
             return;
         }
+        self.send_counted(CallState::default());
+    }
+
+    /// Sends a call at once in the place that has been reserved for it.
+    #[cfg(feature = "tower")]
+    pub(super) fn reserved(
+        peer: &Peer,
+        admitted: Result<(Name, Permit), Error>,
+        request: Bytes,
+        options: CallOptions,
+    ) -> Self {
+        let mut call = Self { peer: peer.clone(), options, patient: false, stage: Stage::Over };
+        match admitted {
+            Ok((method, mut permit)) => {
+                permit.weigh(request.len());
+                peer.route.calls.fetch_add(1, Ordering::Relaxed);
+                call.stage = Stage::Unsent(Ok((method, request)));
+                call.send_counted(CallState { permit: Some(permit), ..CallState::default() });
+            }
+            Err(error) => call.stage = Stage::Unsent(Err(error)),
+        }
+        call
+    }
+
+    fn send_counted(&mut self, state: CallState) {
+        let route = &self.peer.route;
         let ticket = route.commands.ticket();
-        let slot = Arc::new(CallSlot { route: Arc::clone(route), ticket, state: Mutex::default() });
+        let slot = Arc::new(CallSlot { route: Arc::clone(route), ticket, state: state.into() });
         let unsent = std::mem::replace(&mut self.stage, Stage::Sent(Arc::clone(&slot)));
         let Stage::Unsent(Ok((method, body))) = unsent else { return };
         let CallOptions { timeout, metadata } = std::mem::take(&mut self.options);

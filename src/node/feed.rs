@@ -6,6 +6,7 @@ use super::command::{Command, Ticket};
 use super::peer::Route;
 use super::watched::Watched;
 use super::{Gap, Peer, Publication, Update};
+use crate::metrics::Meter;
 use crate::proto::lag::{Entry, Item, NotedQueue};
 use crate::wire::name::Name;
 use crate::{Error, Lag, SubscribeOptions, SubscriptionId};
@@ -20,6 +21,7 @@ pub(super) struct Feed {
     pub pattern: Name,
     pub options: SubscribeOptions,
     pub state: Watched<FeedState>,
+    meter: Meter,
 }
 
 pub(super) struct FeedState {
@@ -49,7 +51,7 @@ impl Feed {
         };
         let state = Watched::new(FeedState::new(lag, peer.node.settings.stream_window));
         let (route, ticket) = (Arc::clone(&peer.route), peer.route.commands.ticket());
-        Arc::new(Self { route, ticket, pattern, options, state })
+        Arc::new(Self { route, ticket, pattern, options, state, meter: peer.node.meter.clone() })
     }
 
     pub fn end(&self, error: Error) {
@@ -71,7 +73,10 @@ impl Feed {
             self.route.commands.push(Command::AttendFeed(Arc::clone(self)));
         }
         Some(Ok(match entry {
-            Entry::Gap { topic, missing } => Update::Gap(Gap { topic, missing }),
+            Entry::Gap { topic, missing } => {
+                self.meter.count_gap(missing);
+                Update::Gap(Gap { topic, missing })
+            }
             Entry::Publication { topic, sequence, payload } => {
                 Update::Message(Publication { topic, sequence, payload })
             }

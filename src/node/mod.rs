@@ -11,6 +11,8 @@ mod call;
 mod command;
 mod events;
 mod feed;
+#[cfg(feature = "tower")]
+mod gate;
 #[cfg(feature = "tokio")]
 mod hosted;
 mod listener;
@@ -33,6 +35,8 @@ mod stream;
 mod subscribe;
 mod subscription;
 mod tasks;
+#[cfg(feature = "tower")]
+mod tower;
 mod watched;
 
 use std::fmt;
@@ -46,6 +50,8 @@ pub use self::events::NodeEvent;
 pub use self::listener::Listener;
 pub use self::messages::Message;
 pub use self::operation::Operation;
+#[cfg(feature = "tokio")]
+pub(crate) use self::pacer::Pacer;
 pub use self::peer::Peer;
 pub use self::publisher::Publisher;
 pub use self::regions::Notice;
@@ -59,6 +65,9 @@ pub use self::stream::{Open, Stream};
 pub use self::subscribe::Subscribe;
 pub use self::subscription::{Gap, Publication, Subscription, Update};
 pub use self::tasks::Task;
+#[cfg(feature = "tower")]
+pub use self::tower::Method;
+use crate::metrics::Metrics;
 use crate::{Error, NodeId};
 
 /// Reactor threads behind one address, and the handle to them. Clones name the same node.
@@ -102,6 +111,18 @@ impl Node {
     /// The first address that it listens on, with the port that was chosen for port 0.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.0.addresses.lock().first().copied()
+    }
+
+    /// Asks every reactor for its counters. One that is busy for 500 ms is reported as not
+    /// [responsive](crate::metrics::WorkerMetrics::responsive), with what it said last.
+    ///
+    /// # Errors
+    ///
+    /// Once the node has been shut down.
+    pub fn metrics(
+        &self,
+    ) -> Operation<impl Future<Output = Result<Metrics, Error>> + Send + use<>> {
+        Operation::new(&self.0, self.0.meter.clone().read())
     }
 }
 

@@ -30,13 +30,28 @@ pub(super) struct Route {
     pub rested: Mutex<Option<(Duration, Instant)>>,
     /// What carries its one-way messages.
     pub outbox: Mutex<Option<Arc<Pipe>>>,
+    /// Where its tower services reserve their calls.
+    #[cfg(feature = "tower")]
+    pub gate: std::sync::OnceLock<Arc<super::gate::Gate>>,
 }
 
 impl Route {
     pub fn new(commands: &Arc<Commands>, dial: Option<(String, ConnectOptions)>) -> Arc<Self> {
         let (info, connected, calls, answered, rested, outbox) = Default::default();
         let (id, commands) = (commands.ticket(), Arc::clone(commands));
-        Arc::new(Self { id, commands, dial, info, connected, calls, answered, rested, outbox })
+        Arc::new(Self {
+            id,
+            commands,
+            dial,
+            info,
+            connected,
+            calls,
+            answered,
+            rested,
+            outbox,
+            #[cfg(feature = "tower")]
+            gate: Default::default(),
+        })
     }
 }
 

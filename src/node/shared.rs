@@ -21,6 +21,7 @@ use super::shutdown::Life;
 use super::tasks::Tasks;
 use super::watched::Watched;
 use crate::environment::Environment;
+use crate::metrics::Meter;
 use crate::settings::Settings;
 use crate::wire::name::Name;
 use crate::worker::node::Listening;
@@ -49,6 +50,7 @@ pub(super) struct Shared {
     /// The process whose threads run it. `None` in a simulation, which has none.
     pub process: Option<u32>,
     pub home: Home,
+    pub meter: Meter,
 }
 
 impl Shared {

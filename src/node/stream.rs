@@ -52,6 +52,12 @@ impl Stream {
         self.0.opened_here
     }
 
+    /// Waits until the worker has all that has been sent.
+    #[cfg(feature = "tokio")]
+    pub(crate) async fn flushed(&self) -> Result<(), Error> {
+        self.pipe().state.until(|state| state.flushed()).await
+    }
+
     /// Who is at the other end.
     pub fn peer(&self) -> &Peer {
         &self.0.peer

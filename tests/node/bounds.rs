@@ -1,14 +1,17 @@
 //! What the compiler must accept.
 
+use verbline::{ByteStream, Bytes, Incoming, Listener, MessageSink, Method};
 use verbline::{Message, Node, Peer, Publisher, Responder, Stream, Subscription, Transport};
 
 fn shareable<T: Clone + Send + Sync + 'static>() {}
+fn storable<T: Send + Sync + Unpin + 'static>() {}
 fn detachable(_: impl Send + 'static) {}
 fn sendable(_: impl Future + Send) {}
 
 const _: fn(Node, Peer, Publisher, Stream, Subscription, Responder) =
     |node, peer, topic, stream, subscription, responder| {
-        shareable::<(Node, Peer, Publisher, Stream, Subscription, Message)>();
+        shareable::<(Node, Peer, Publisher, Stream, Subscription, Message, Method)>();
+        storable::<(ByteStream, Listener, Incoming<Bytes>, MessageSink)>();
         detachable((peer.call("", ""), peer.call_typed::<u8>("", &0)));
         detachable((peer.open(""), peer.subscribe(""), node.shutdown(Default::default())));
         sendable(async {

@@ -1,5 +1,6 @@
 //! One suite for `Node`, over every device and QP kind.
 
+mod adapters;
 mod bounds;
 mod bytes;
 mod calls;
@@ -16,6 +17,7 @@ mod restarts;
 mod shutdown;
 mod streams;
 mod threads;
+mod tower;
 mod wakeups;
 mod workers;
 mod world;
@@ -94,6 +96,10 @@ macro_rules! suite {
             streams::a_server_that_has_finished_still_receives
             streams::a_reader_that_falls_behind_holds_up_its_own_writer_alone
             streams::dropping_cancelling_or_outlasting_a_stream_drops_its_handler
+            tower::a_method_is_ready_only_with_a_place_reserved_and_gives_it_back
+            tower::long_requests_fill_a_method_sooner
+            tower::a_failed_dial_fails_one_call_and_leaves_the_service_usable
+            tower::a_service_is_called_only_when_ready_and_never_once_it_has_failed
             wakeups::a_pending_future_wakes_the_task_that_it_was_moved_to
             wakeups::credit_a_close_and_a_death_each_wake_sleepers
             wakeups::a_waker_that_panics_ends_no_reactor
@@ -122,6 +128,9 @@ macro_rules! suite {
     };
     (@tokio $on:tt) => {
         suite!(@tests $on
+            adapters::a_streams_sink_waits_for_room_and_closing_it_ends_what_comes_in
+            adapters::messages_and_publications_flow_from_a_sink_to_a_stream
+            adapters::a_task_drives_a_plain_worker_beside_others
             bytes::bytes_cross_both_ways_through_a_small_window_and_each_side_closes_its_half
             bytes::dropping_delivers_what_was_written_and_stops_a_peer_that_sends_on
             bytes::only_a_finish_reads_as_the_end_and_every_other_end_is_an_error
