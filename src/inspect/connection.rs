@@ -164,7 +164,8 @@ impl Connection {
             if paused {
                 reasons.push("this program has not read what came, so the peer is held".to_owned());
             }
-            if traffic.retransmissions > 0 {
+            // A few are probes, sent whenever the peer is slow to poll. Beyond that, 1% is news.
+            if traffic.retransmissions >= 32.max(traffic.bytes_sent / 4096 / 100) {
                 reasons.push(format!("{} packets were sent again", traffic.retransmissions));
             }
         }

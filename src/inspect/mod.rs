@@ -47,6 +47,7 @@ macro_rules! vocabulary {
 pub(crate) mod asking;
 mod client;
 mod connection;
+mod directory;
 mod event;
 pub(crate) mod journal;
 mod protocol;
@@ -54,7 +55,8 @@ mod rows;
 pub(crate) mod server;
 mod visitor;
 
-pub use self::client::{Process, Watch, processes, snapshot, watch};
+pub use self::client::{Watch, snapshot, watch};
 pub use self::connection::{Connection, ConnectionState, Flow, Peer, Skipped, Wait};
+pub use self::directory::{Process, processes};
 pub use self::event::{Event, EventKind};
 pub use self::rows::{Context, Cq, Mr, NodeSnapshot, Qp, QpPhase, Snapshot, Srq, Thread};

@@ -1,4 +1,4 @@
-//! The socket's name, and the lines of JSON that cross it.
+//! The lines of JSON that cross a node's socket.
 //!
 //! Each node has an abstract socket of its own, so nothing is left when its process dies. A client
 //! sends one request and gets one answer. After the answer to `watch`, each line is an event.
@@ -15,9 +15,6 @@ use super::NodeSnapshot;
 
 /// It changes only when a reader that ignores what it does not know would be misled.
 pub(super) const VERSION: u32 = 1;
-
-/// The user, the process and the node follow, with a slash between each.
-pub(super) const PREFIX: &str = "verbline/inspect/";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -55,7 +52,7 @@ pub(super) fn new_socket() -> io::Result<OwnedFd> {
 }
 
 /// The process at the other end, if it is this user's. It is 0 if it is in another PID namespace.
-pub(super) fn own_peer(socket: impl AsFd) -> io::Result<Option<u32>> {
-    let Credentials { uid, pid } = Credentials::of_peer(socket.as_fd())?;
-    Ok((uid == geteuid().as_raw()).then_some(pid as u32))
+pub(super) fn own_peer(socket: impl AsFd) -> Option<u32> {
+    let Credentials { uid, pid } = Credentials::of_peer(socket.as_fd()).ok()?;
+    (uid == geteuid().as_raw()).then_some(pid.unsigned_abs())
 }

@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown, SocketAddrUnix, SocketFlags};
-use rustix::process::geteuid;
 use verbline_transport::Signal;
 
+use super::directory::own_name;
 use super::journal::Journal;
-use super::protocol::{PREFIX, new_socket, own_peer};
+use super::protocol::{new_socket, own_peer};
 use super::visitor::Visitor;
 use crate::NodeId;
 use crate::control::Commons;
@@ -55,7 +55,7 @@ impl Wake for Raiser {
 
 impl Server {
     pub fn start(commons: &Commons, node: NodeId) -> io::Result<Self> {
-        let name = format!("{PREFIX}{}/{}/{node}", geteuid().as_raw(), std::process::id());
+        let name = own_name(node)?;
         let listener = new_socket()?;
         net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         net::listen(&listener, BACKLOG)?;
@@ -135,7 +135,7 @@ impl Door {
             return;
         }
         match net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-            Ok(socket) if !matches!(own_peer(&socket), Ok(Some(_))) => {}
+            Ok(socket) if own_peer(&socket).is_none() => {}
             Ok(socket) if self.visitors.len() >= MAX_VISITORS => {
                 let mut visitor = Visitor::new(socket);
                 visitor.refuse(format!("it has its limit of {MAX_VISITORS} clients; try again"));

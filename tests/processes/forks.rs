@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_lite::future::block_on;
 use rustix::process::{Pid, Signal, WaitOptions, test_kill_process, waitpid};
 use verbline::{
-    Access, Batch, Bytes, ErrorKind, Event, Lag, Node, NodeEvent, Peer, Update, Worker,
+    Access, Batch, Bytes, ErrorKind, Event, Lag, Node, NodeEvent, Peer, Update, Worker, inspect,
 };
 
 use self::fork::in_a_fork;
@@ -49,7 +49,8 @@ fn dropped_in_a_fork<T>(world: &World, handles: T) -> T {
 }
 
 pub fn forker(world: &World, _: &mut Line) {
-    let ((_far, address), node) = (peer::start(world), world.server(world.builder()));
+    let ((_far, address), node) = (peer::start(world), world.server(world.builder().inspect(true)));
+    let mut watch = inspect::watch(std::process::id()).unwrap();
     let (peer, own) = (node.peer(&address), node.peer(node.local_addr().unwrap()));
     let (held, mut worker) = (Held::serve(&node), world.worker(&[]));
     let connection = worker.connect_with(&address, world.options()).unwrap();
@@ -96,7 +97,10 @@ pub fn forker(world: &World, _: &mut Line) {
         }
     };
     assert!(world.drive(&mut worker, note, |_| answered.get()));
+    while watch.next(Some(Duration::ZERO)).unwrap().is_some() {}
     world.prove(&world.client(world.builder(), &node));
+    world.until_some("it is still watched", || watch.next(Some(Duration::ZERO)).unwrap());
+    assert_eq!(inspect::snapshot(std::process::id()).unwrap().nodes.len(), 1);
 }
 
 #[test]
@@ -106,7 +110,7 @@ fn a_forked_child_that_drops_every_kind_of_handle_disturbs_nothing() {
 
 /// The child lasts until the test closes the line.
 pub fn parent_of_a_lasting_child(world: &World, line: &mut Line) {
-    let node = world.start(world.builder());
+    let node = world.start(world.builder().inspect(true));
     traffic::serve(&node).unwrap();
     let address = node.listen(own_address()).unwrap();
     let (peer, how) = (node.peer(line.ask(address)), line.hear());
@@ -148,7 +152,9 @@ fn outlive_its_parent(world: &World, how: Child) {
     parent.line.say(node.listen(own_address()).unwrap());
     let child = parent.line.ask(format_args!("{how:?}")).parse().unwrap();
     world.wait(traffic.step_each()).unwrap();
+    let mut watch = inspect::watch(parent.id().as_raw_pid().unsigned_abs()).unwrap();
     parent.kill();
+    world.until_some("the watcher is told", || watch.next(Some(Duration::ZERO)).err());
 
     for _dialled_and_accepted in 0..2 {
         let error = world.event(&node, |event| match event {
