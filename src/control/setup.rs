@@ -94,7 +94,7 @@ impl Control {
             if self.is_being_rebuilt(Place { worker, port })? {
                 return Ok(false);
             }
-            super::room::check_for_a_link(self.ports.get(port).transport)?;
+            self.check_room_for(connection)?;
             let local = self.port_towards(session, port)?;
             let lease = self.lease(Place { worker, port }, kind, session, local)?;
             self.rc_owners.extend((kind == QpKind::Rc).then_some((lease.qp_serial, serial)));

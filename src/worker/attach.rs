@@ -154,6 +154,7 @@ impl Worker {
                 let home = &mut self.outlets.ports[port.0];
                 let id = home.queue.add_qp(Arc::clone(handle)).map_err(Error::device)?;
                 home.serials.insert(id, serial);
+                home.numbers.insert(handle.number(), serial);
                 self.qps.insert(
                     serial,
                     HeldQp { port, id, handle: Arc::clone(handle), owner, draining: false },
@@ -199,6 +200,7 @@ impl Worker {
     pub(super) fn on_drained(&mut self, port: PortIndex, id: QpId) {
         let serial = self.outlets.ports[port.0].serials.remove(&id);
         let Some(held) = serial.and_then(|serial| self.qps.remove(&serial)) else { return };
+        self.outlets.ports[port.0].numbers.remove(&held.handle.number());
         if let Some(connection) = held.owner.and_then(|owner| self.connections.get_mut(owner))
             && let Phase::Ending(ending) = &mut connection.phase
         {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use verbline_transport::device::DeviceError;
+use verbline_transport::device::{DeviceError, QpNumber};
 use verbline_transport::queue::{Plan, QpId, Queue, Srq, SrqId};
 
 use crate::control::mail::Serial;
@@ -24,6 +24,7 @@ pub(super) struct Port {
     pub pools: [CreditPool; QpKind::COUNT],
     srqs: [Option<Growth>; QpKind::COUNT],
     pub serials: BTreeMap<QpId, Serial>,
+    pub numbers: BTreeMap<QpNumber, Serial>,
 }
 
 struct Growth {
@@ -37,8 +38,8 @@ struct Growth {
 
 impl Port {
     pub fn new(queue: Queue, name: String) -> Self {
-        let (pools, srqs, serials) = Default::default();
-        Self { queue, name, in_use: false, pools, srqs, serials }
+        let (pools, srqs, serials, numbers) = Default::default();
+        Self { queue, name, in_use: false, pools, srqs, serials, numbers }
     }
 
     /// See [`Queue::dismantle`]. No connection may hold credits.

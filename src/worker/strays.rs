@@ -3,9 +3,7 @@
 use verbline_transport::queue::Received;
 
 use super::Worker;
-use super::connection::Connection;
-use crate::control::mail::{Origin, PortIndex};
-use crate::wire::packet::PacketHeader;
+use crate::control::mail::PortIndex;
 use crate::{Error, QpKind};
 
 impl Worker {
@@ -14,19 +12,11 @@ impl Worker {
     #[cold]
     #[inline(never)]
     pub(super) fn blame_stray(&mut self, port: PortIndex, received: &Received) {
-        let carried_it = |connection: &&Connection| {
-            connection.link.as_ref().is_some_and(|link| {
-                (link.port, link.kind) == (port, QpKind::Rc)
-                    && matches!(link.origin, Origin::Through(qp) if qp == received.qp())
-            })
-        };
         if received.kind() != QpKind::Rc.of_queue() {
             return;
         }
-        // What follows a violation still names its connection, which saves the search.
-        let named = PacketHeader::decode(received.payload())
-            .and_then(|(header, _)| self.connections.get(header.token));
-        let owner = named.filter(carried_it).or_else(|| self.connections.iter().find(carried_it));
+        let qp = self.outlets.ports[port.0].numbers.get(&received.qp());
+        let owner = qp.and_then(|qp| self.connections.get(self.qps.get(qp)?.owner?));
         if let Some(connection) = owner.filter(|connection| !connection.deaf) {
             self.deafen(connection.token, Error::protocol("a packet without its token"));
         }
