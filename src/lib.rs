@@ -71,6 +71,7 @@ pub use worker::{DatagramAddress, SendToError};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/bulk.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/metrics.md")]
 #[doc = include_str!("../docs/pubsub.md")]
 #[doc = include_str!("../docs/regions.md")]
 #[doc = include_str!("../docs/worker.md")]

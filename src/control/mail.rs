@@ -260,6 +260,5 @@ pub struct ConnectionInfo {
     /// On RDMA, ours and then the peer's.
     pub(crate) gids: Option<[Gid; 2]>,
     /// On RDMA's RC and UD, the MTU of our port and then of the peer's.
-    #[allow(dead_code)]
     pub(crate) mtus: Option<[Mtu; 2]>,
 }

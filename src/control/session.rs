@@ -93,7 +93,7 @@ impl Session {
         }
     }
 
-    /// What is known of a peer that has not been admitted. It has a name only if it has the key.
+    /// What is known of a peer that has not been admitted.
     pub fn stranger(&self) -> Option<Peer> {
         let name = self.introduction.name.as_deref().map(str::to_owned);
         Some(Peer { name, address: self.ends?.peer.to_string(), ..Peer::default() })

@@ -12,14 +12,12 @@ use crate::{Error, ErrorKind};
 
 /// It does not keep the node alive.
 #[derive(Clone)]
-#[allow(dead_code)]
 pub(crate) struct Meter {
     control: Weak<Inbox<Request>>,
     missed_publications: Arc<AtomicU64>,
     process: u32,
 }
 
-#[allow(dead_code)]
 impl Meter {
     pub fn new(commons: &Commons) -> Self {
         Self {

@@ -10,7 +10,6 @@ mod prometheus;
 use serde::{Deserialize, Serialize};
 use verbline_transport::queue::Budget;
 
-#[allow(unused_imports)]
 pub(crate) use self::meter::Meter;
 pub use self::prometheus::prometheus;
 use crate::Stats;

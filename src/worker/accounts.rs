@@ -147,10 +147,12 @@ impl Worker {
             }
             _ => tracing::debug!(worker, id, peer = shown(), "{message}"),
         }
+        let port = connection.link.as_ref().map(|link| &self.outlets.ports[link.port.0]);
         self.node.commons.journal.record(kind, message, |event| Event {
             worker: Some(worker),
             connection: Some(id),
-            device: connection.link.as_ref().map(|it| self.outlets.ports[it.port.0].name.clone()),
+            device: port.map(|port| port.name.clone()),
+            port: port.map(|port| port.queue.port()),
             lqpn: connection.link.as_ref().map(|link| link.qp_number.get()),
             peer: peer(),
             ..event

@@ -49,7 +49,7 @@ mod subscribe;
 mod survey;
 mod timers;
 mod transfers;
-pub(crate) mod wait;
+mod wait;
 
 use std::any::Any;
 use std::collections::BTreeMap;

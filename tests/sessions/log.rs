@@ -34,7 +34,12 @@ impl Subscriber for Capture {
     }
 
     fn event(&self, event: &Event<'_>) {
-        event.record(&mut write);
+        let mut line = event.metadata().level().to_string();
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            write!(line, " {field}={value:?}").unwrap()
+        });
+        writeln!(TEXT.lock(), "{line}").unwrap();
+        GREW.notify_all();
     }
 
     fn record_follows_from(&self, _: &Id, _: &Id) {}

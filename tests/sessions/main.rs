@@ -2,15 +2,19 @@
 
 mod admission;
 mod devices;
+mod inspection;
 mod limits;
 mod liveness;
 mod log;
+mod metrics;
 mod names;
 mod publishers;
 mod raw;
 mod refusals;
+mod socket;
 mod tcp;
 mod versions;
+mod warnings;
 
 use std::time::{Duration, Instant};
 

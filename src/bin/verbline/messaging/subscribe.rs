@@ -125,7 +125,7 @@ fn print_messages(
 
 fn report_gap(topic: Option<&str>, missing: u64) {
     let noun = if missing == 1 { "message" } else { "messages" };
-    let place = topic.map(|topic| format!(" on {topic}")).unwrap_or_default();
+    let place = topic.map(|topic| format!(" on {}", topic.escape_debug())).unwrap_or_default();
     warn(format_args!("gap: missed {missing} {noun}{place}"));
 }
 

@@ -201,6 +201,19 @@ fn auto_falls_back_with_its_backlog_when_rdma_does_not_reach_the_peer() {
 }
 
 #[test]
+fn a_watcher_is_told_of_a_fallback_and_with_which_peer() {
+    let mut client = node(impatient().inspect(true), &[Rdma, Tcp], Fault::Broken);
+    let mut servers = [node(impatient().name("far"), &[Rdma, Tcp], Fault::None)];
+    let mut watch = crate::inspect::watch(std::process::id()).unwrap();
+    let connection = dial(&mut client, &mut servers[0], QpKind::Rc);
+    echo(&mut client, &mut servers, &[connection]).unwrap();
+    let mut events = std::iter::from_fn(|| watch.next(Some(Duration::from_secs(60))).unwrap());
+    let event = events.find(|event| event.kind == crate::inspect::EventKind::Fallback).unwrap();
+    assert!(event.message.starts_with("rdma does not work; using tcp: "), "{event}");
+    assert!(event.to_string().contains("peer far (127.0.0.1:"), "{event}");
+}
+
+#[test]
 fn auto_falls_back_when_rdma_works_one_way_only() {
     falls_back(Fault::Deaf, Fault::None);
 }
