@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use super::Node;
 use super::command::Commands;
 use super::operation::{Home, ThreadRole};
-use super::reactor::Reactor;
+use super::reactor::{LONGEST_BACKOFF, Reactor, SHORTEST_BACKOFF};
 use super::shared::{Handle, Shared};
 use super::tasks::{Spawner, Task, Tasks};
 use crate::metrics::Meter;
@@ -22,6 +23,7 @@ pub struct Threads {
     workers: Option<usize>,
     cores: Option<Vec<usize>>,
     qp: QpKind,
+    longest_backoff: Option<Duration>,
     handler_threads: Option<usize>,
     spawner: Option<Spawner>,
 }
@@ -49,6 +51,13 @@ impl Builder<Threads> {
     /// The kind of QP that [`Node::peer`] dials with. The default is RC.
     pub fn qp(mut self, qp: QpKind) -> Self {
         self.threads.qp = qp;
+        self
+    }
+
+    /// The longest pause between dials of a [`Peer`](crate::Peer) that does not answer, and so
+    /// how late its return may be noticed. The default is 1 s, and the least 5 ms.
+    pub fn max_redial_interval(mut self, interval: Duration) -> Self {
+        self.threads.longest_backoff = Some(interval);
         self
     }
 
@@ -88,6 +97,9 @@ impl Threads {
             _ if self.handler_threads == Some(0) => {
                 invalid("`handler_threads` is 0; it must be at least 1".to_owned())
             }
+            _ if self.longest_backoff.is_some_and(|longest| longest < SHORTEST_BACKOFF) => {
+                invalid(format!("`max_redial_interval` must be at least {SHORTEST_BACKOFF:?}"))
+            }
             (Some(workers), Some(cores)) if workers != cores => invalid(format!(
                 "{workers} workers cannot be pinned to {cores} cores; name one for each"
             )),
@@ -122,6 +134,7 @@ impl Threads {
             settings: Arc::clone(&commons.settings),
             environment: Arc::clone(&commons.environment),
             qp: commons.settings.qp.unwrap_or(self.qp),
+            longest_backoff: self.longest_backoff.unwrap_or(LONGEST_BACKOFF),
             blocks: workers[0].blocks().clone(),
             commands: workers.iter().map(|each| Arc::new(Commands::new(each.signal()))).collect(),
             listening: workers[0].listening(workers.len()),

@@ -76,8 +76,9 @@ impl Routes {
 /// Another node, for calls, streams, messages and subscriptions. Clones share one connection.
 ///
 /// One from [`Node::peer`] dials when it is first used, and again whenever it is needed after its
-/// connection has ended, at intervals that grow from 5 ms to 1 s. What is started meanwhile waits
-/// for the next dial and fails with it. Nothing that has been sent is ever sent again.
+/// connection has ended, at intervals that grow from 5 ms to
+/// [1 s](crate::Builder::max_redial_interval). What is started meanwhile waits for the next dial
+/// and fails with it. Nothing that has been sent is ever sent again.
 ///
 /// One that comes with a request or a message from a peer that dialled is that connection alone.
 #[derive(Clone)]

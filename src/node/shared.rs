@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use verbline_transport::block::Blocks;
@@ -32,6 +33,7 @@ pub(super) struct Shared {
     pub settings: Arc<Settings>,
     pub environment: Arc<dyn Environment>,
     pub qp: QpKind,
+    pub longest_backoff: Duration,
     pub blocks: Blocks,
     /// One for each reactor.
     pub commands: Vec<Arc<Commands>>,

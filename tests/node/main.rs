@@ -157,6 +157,7 @@ macro_rules! suite {
             flow::slow_and_steady_readers_are_not_taken_for_stalled
             flow::more_senders_than_receive_buffers_all_get_through_or_are_refused
             restarts::dials_thin_out_however_the_calls_are_spaced
+            restarts::a_server_that_was_long_away_is_found_within_the_redial_interval
             restarts::a_server_that_answered_is_dialled_again_without_the_old_back_off
         );
     };

@@ -66,6 +66,21 @@ pub fn dials_thin_out_however_the_calls_are_spaced(world: &World) {
     }
 }
 
+pub fn a_server_that_was_long_away_is_found_within_the_redial_interval(world: &World) {
+    let interval = Duration::from_millis(50);
+    let client = world.start(world.builder().max_redial_interval(interval));
+    for _ in 0..5 {
+        let address = world.vacant_address();
+        let call = client.peer(address).call("echo", "").wait_for_peer().start();
+        world.sim().run(Duration::from_secs(3), std::future::pending::<()>());
+        let (_server, back) = (world.server_at(world.builder(), address), world.elapsed());
+        world.wait(call).unwrap();
+        assert!(world.elapsed() - back < 2 * interval);
+    }
+    let refused = world.builder().max_redial_interval(Duration::ZERO).start().unwrap_err();
+    assert_eq!(refused.to_string(), "`max_redial_interval` must be at least 5ms");
+}
+
 pub fn a_server_that_answered_is_dialled_again_without_the_old_back_off(world: &World) {
     let (_server, peer) = world.pair(world.builder());
     for _ in 0..20 {

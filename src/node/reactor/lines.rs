@@ -14,8 +14,9 @@ use crate::node::peer::Route;
 use crate::node::shared::Handle;
 use crate::{ConnectionId, Error, ErrorKind, Outcome, Worker};
 
-const SHORTEST_BACKOFF: Duration = Duration::from_millis(5);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+pub const SHORTEST_BACKOFF: Duration = Duration::from_millis(5);
+/// Unless the program chooses another.
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 pub(super) struct Line {
     route: Arc<Route>,
@@ -95,7 +96,8 @@ impl Core {
         let Some(line) = self.lines.get_mut(&id) else { return };
         // From half to all of it, so that clients that lost one server do not return together.
         let pause = line.backoff.mul_f64(0.5 + (random % 512) as f64 / 1024.0);
-        (line.state, line.backoff) = (State::BackingOff, LONGEST_BACKOFF.min(2 * line.backoff));
+        line.state = State::BackingOff;
+        line.backoff = self.shared.longest_backoff.min(2 * line.backoff);
         self.timers.insert((now + pause, Timer::Redial(id)));
     }
 

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use self::lines::Line;
+pub(super) use self::lines::{LONGEST_BACKOFF, SHORTEST_BACKOFF};
 use self::streams::OpenStream;
 use self::topics::Topics;
 use super::Abandoned;
