@@ -36,7 +36,7 @@ impl NodeBuilder {
         let workers = Builder { settings, threads: () }.build_many(threads.count()?)?;
         let pacers = workers.iter().map(|worker| Pacer::new(worker, runtime));
         let pacers = pacers.collect::<Result<Vec<_>, _>>()?;
-        let home = Home { runtime: Some(runtime.id()) };
+        let home = Home { runtime: Some(runtime.id()), simulated: false };
         let (node, reactors) = threads.assemble(workers, Some(std::process::id()), home);
         for (reactor, pacer) in reactors.into_iter().zip(pacers) {
             runtime.spawn(Hosted::new(&node.0.shared, reactor).run(pacer));

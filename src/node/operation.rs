@@ -44,9 +44,17 @@ impl ThreadRole {
 pub(super) struct Home {
     #[cfg(feature = "tokio")]
     pub runtime: Option<tokio::runtime::Id>,
+    pub simulated: bool,
 }
 
 impl Home {
+    #[cfg(feature = "sim")]
+    pub const SIMULATION: Self = Self {
+        #[cfg(feature = "tokio")]
+        runtime: None,
+        simulated: true,
+    };
+
     pub fn is_a_runtime(self) -> bool {
         #[cfg(feature = "tokio")]
         return self.runtime.is_some();
@@ -56,6 +64,10 @@ impl Home {
 
     /// Refuses to block a thread that the reactors need.
     pub fn check_may_block(self) -> Result<(), Error> {
+        if self.simulated {
+            let message = "a simulated node cannot `wait`; give the future to `Simulation::run`";
+            return Err(Error::new(crate::ErrorKind::InvalidInput, message));
+        }
         #[cfg(feature = "tokio")]
         if self.runtime.is_some_and(super::hosted::is_driving) {
             let message = "cannot block a thread of the tokio runtime that runs this node; use `.await` in place of `wait`";
@@ -121,12 +133,12 @@ impl<F: Future> Operation<F> {
     }
 
     /// Blocks the calling thread until it is ready. On a thread of the tokio runtime that runs its
-    /// node, it fails at once as [`InvalidInput`](crate::ErrorKind::InvalidInput).
+    /// node, or in a simulation, it fails at once as [`InvalidInput`](crate::ErrorKind::InvalidInput).
     ///
     /// # Panics
     ///
-    /// In an inline or deferred handler, where blocking would stop the reactor. On such a runtime
-    /// too, if its output has no way to fail.
+    /// In an inline or deferred handler, where blocking would stop the reactor. In those two
+    /// places too, if its output has no way to fail.
     pub fn wait(self) -> F::Output {
         match self.home.check_may_block() {
             Ok(()) => block_on(self.future),

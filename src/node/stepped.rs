@@ -20,7 +20,7 @@ pub(crate) struct Stepped {
 
 impl Threads {
     pub(crate) fn start_stepped(&self, workers: Vec<Worker>) -> Result<(Node, Stepped), Error> {
-        let (node, reactors) = self.assemble(workers, None, Home::default());
+        let (node, reactors) = self.assemble(workers, None, Home::SIMULATION);
         let stepped = Stepped { shared: Arc::clone(&node.0.shared), reactors, busy: false };
         self.listen(&node).map(|()| (node, stepped))
     }

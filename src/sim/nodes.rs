@@ -20,8 +20,8 @@ impl Wake for Woken {
 
 impl Simulation {
     /// Starts a [`Node`] on a host of its own. Its reactors and handlers run only while the
-    /// simulation does, so its futures go to [`run`](Self::run), and their blocking forms would
-    /// never return.
+    /// simulation does, so its futures go to [`run`](Self::run), and their blocking forms fail
+    /// as [`InvalidInput`](crate::ErrorKind::InvalidInput).
     ///
     /// # Errors
     ///

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use verbline::sim::{Conditions, Simulation};
-use verbline::{ErrorKind, Transport, Worker};
+use verbline::{ErrorKind, Node, Transport, Worker};
 
 use crate::networks::{conditions_of, converse};
 use crate::world::World;
@@ -62,6 +62,23 @@ fn shared_memory_is_unavailable() {
 fn waiting_on_the_virtual_clock_panics_instead_of_hanging() {
     let (_, mut workers) = Simulation::new(0).add_node(Worker::builder(), 1, &[]).unwrap();
     workers[0].wait(Some(Duration::from_millis(1)), |_, _| {});
+}
+
+#[test]
+fn blocking_on_a_simulated_node_fails_instead_of_hanging() {
+    let mut simulation = Simulation::new(0);
+    let (_, node) = simulation.start_node(Node::builder(), &[]).unwrap();
+    let peer = node.peer("127.0.0.1:7471");
+    for error in [
+        peer.call("echo", "hi").wait().unwrap_err(),
+        peer.open("upload").wait().unwrap_err(),
+        peer.subscribe("prices").wait().unwrap_err(),
+        peer.connect().wait().unwrap_err(),
+        node.recv().wait_timeout(Duration::MAX).unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains("Simulation::run"), "{error}");
+    }
 }
 
 #[test]
