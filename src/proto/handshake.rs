@@ -171,7 +171,6 @@ fn check_keys(side: Side, we_have_one: bool, peer_has_one: bool) -> Result<(), E
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::control::{NodeId, VERSIONS};
 
     /// What the listener makes of a dialler, with `meddle` applied to the greeting on its way, and
     /// all that it answered to the proof.
@@ -179,15 +178,7 @@ mod tests {
         let keys = secrets.map(|secret| SharedKey::new([secret; 16]).unwrap());
         let [(mut dialler, mut near), (mut listener, mut far)] = [Side::Dialler, Side::Listener]
             .map(|side| {
-                let greeting = Greeting {
-                    versions: VERSIONS,
-                    features: 0,
-                    node: NodeId([1, 2]),
-                    nonce: [3, 4],
-                    has_key: true,
-                    peer_timeout_ms: 5,
-                    offers: Vec::new(),
-                };
+                let greeting = Greeting { has_key: true, peer_timeout_ms: 5, ..Greeting::sample() };
                 let mut channel = Channel::new(side);
                 let opening = Opening { greeting, introduction: Introduction::default() };
                 (Handshake::begin(&mut channel, opening), channel)

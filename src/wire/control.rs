@@ -120,6 +120,21 @@ pub(crate) struct Greeting {
     pub offers: Vec<Offer>,
 }
 
+#[cfg(test)]
+impl Greeting {
+    pub fn sample() -> Self {
+        Self {
+            versions: VERSIONS,
+            features: 0,
+            node: NodeId([1, 2]),
+            nonce: [3, 4],
+            has_key: false,
+            peer_timeout_ms: 5000,
+            offers: Vec::new(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Offer {
     pub transport: TransportCode,

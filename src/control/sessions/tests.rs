@@ -15,7 +15,7 @@ use crate::control::tcp::TcpNetwork;
 use crate::control::thread::ControlThread;
 use crate::environment::{Environment, System};
 use crate::proto::channel::Side;
-use crate::wire::control::{Greeting, NodeId, VERSIONS};
+use crate::wire::control::Greeting;
 use crate::worker::node::Parts;
 use crate::{ErrorKind, Event, Worker};
 
@@ -117,15 +117,7 @@ fn a_reset_means_the_same_when_a_write_finds_it_first() {
     let start = Instant::now();
     let mut session = Session::new(Side::Listener, Duration::from_secs(5), start);
     session.ends = Some(network.accept(listener, socket).unwrap());
-    session.stage = Stage::Established(Greeting {
-        versions: VERSIONS,
-        features: 0,
-        node: NodeId([1, 2]),
-        nonce: [3, 4],
-        has_key: false,
-        peer_timeout_ms: 5000,
-        offers: Vec::new(),
-    });
+    session.stage = Stage::Established(Greeting::sample());
     rustix::net::sockopt::set_socket_linger(&peer, Some(Duration::ZERO)).unwrap();
     drop(peer);
     await_event(mio::event::Event::is_error);
