@@ -79,13 +79,15 @@ impl Control {
     }
 
     pub(super) fn note_async_event(
-        &self,
+        &mut self,
         port: PortIndex,
         AsyncEvent { kind, context }: AsyncEvent,
     ) {
+        let known = DeviceEvent::reported(&self.ports.get(port).name, None, kind);
+        // A peer can fail its QP as often as it can connect.
+        let is_left_out = known.kind() == DeviceEventKind::QpFailed && !self.may_warn();
         let (device, owner) = (&self.ports.get(port).name, context.map(Owner::of));
         let worker = owner.and_then(|owner| Some(usize::from(owner.worker?.0)));
-        let known = DeviceEvent::reported(device, None, kind);
         let describe = |event| {
             let event = Event {
                 code: known.code(),
@@ -101,6 +103,7 @@ impl Control {
         match known.kind() {
             // It is a step of every teardown.
             _ if kind == Raised::LastWqeReached => tracing::trace!(device, worker, "{kind}"),
+            _ if is_left_out => tracing::debug!(device, worker, "{kind}"),
             DeviceEventKind::PortDown | DeviceEventKind::QpFailed | DeviceEventKind::Failed => {
                 let Event { lqpn, peer, .. } = describe(Event::default());
                 tracing::warn!(device, worker, lqpn, peer = peer.map(display), "{kind}");

@@ -12,6 +12,7 @@ use super::command::{Answer, Command, Commands, Job, Ticket, Work};
 use super::pipe::Pipe;
 use super::shared::Handle;
 use super::{Node, Operation};
+use crate::wire::control::Escaped;
 use crate::{ConnectOptions, ConnectionInfo, Error, QpKind};
 
 /// The way to one peer: a connection, or the means to make one again and again.
@@ -176,17 +177,17 @@ impl std::hash::Hash for Peer {
     }
 }
 
-/// Its name if it has given one, and its address.
+/// Its name if it has given one, and its address. What the peer chose is escaped.
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let info = self.info();
         if let Some(name) = info.as_ref().and_then(|info| info.peer_name.as_ref()) {
-            write!(f, "{name} at ")?;
+            write!(f, "{} at ", Escaped(name))?;
         }
         match (&self.route.dial, info) {
             (Some((address, _)), _) => f.write_str(address),
             (None, Some(ConnectionInfo { peer_address: Some(address), .. })) => {
-                f.write_str(&address)
+                write!(f, "{}", Escaped(&address))
             }
             (None, info) => info.map_or(Ok(()), |info| info.peer.fmt(f)),
         }

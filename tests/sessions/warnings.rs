@@ -3,8 +3,8 @@
 use std::future::pending;
 use std::time::Duration;
 
-use verbline::Node;
 use verbline::sim::{Fault, Simulation};
+use verbline::{Node, NodeEvent};
 
 use crate::log;
 
@@ -55,4 +55,46 @@ fn a_connections_life_and_a_rebuild_are_logged_with_whom_they_concern() {
     ] {
         assert!(text.lines().any(|line| words.iter().all(|it| line.contains(it))), "{words:?}");
     }
+}
+
+#[test]
+fn a_flood_of_failed_qps_logs_ten_warnings() {
+    log::capture();
+    let mut simulation = Simulation::new(1);
+    let (host, server) = simulation.start_node(Node::builder().no_auth(), &[]).unwrap();
+    let address = server.listen("127.0.0.1:7471").unwrap();
+    let builder = verbline::Worker::builder().name("brittle");
+    let mut client = simulation.add_node(builder, 1, &[]).unwrap().1;
+    (0..13).for_each(|_| _ = client[0].connect(address).unwrap());
+    while simulation.elapsed() < SECOND {
+        simulation.step(&mut client, |_, _, _| ());
+    }
+    assert!(simulation.inject(host, Fault::AllQps));
+    simulation.run(11 * SECOND, pending::<()>());
+    let text = log::with("left out in 10s count=3\n");
+    let warnings = text.lines().filter(|it| it.starts_with("WARN") && it.contains("brittle"));
+    assert_eq!(warnings.count(), 10);
+}
+
+#[test]
+fn a_subscriber_that_keeps_lagging_is_logged_once_in_a_while_and_escaped() {
+    log::capture();
+    let mut simulation = Simulation::new(1);
+    let builder = Node::builder().no_auth().send_backlog(4096).stream_window(4096);
+    let server = simulation.start_node(builder.clone(), &[]).unwrap().1;
+    let sloth = builder.name("sloth\u{202e}").advertise("tree\u{202e}:1");
+    let client = simulation.start_node(sloth, &[]).unwrap().1;
+    let peer = client.peer(server.listen("127.0.0.1:7471").unwrap());
+    let subscription = simulation.run(SECOND, peer.subscribe("news")).unwrap().unwrap();
+    let (publisher, mut episodes) = (server.publisher("news").unwrap(), 0);
+    for _ in 0..3 {
+        while simulation.run(SECOND / 10, publisher.publish(vec![0; 1000])).is_some() {}
+        while simulation.run(SECOND / 10, subscription.recv()).is_some() {}
+        while let Some(event) = server.try_event() {
+            episodes += usize::from(matches!(event.unwrap(), NodeEvent::Lagging { .. }));
+        }
+    }
+    let line = r"WARN message=a subscriber is lagging peer=sloth\u{202e} at tree\u{202e}:1";
+    assert!(episodes >= 3, "{episodes}");
+    assert_eq!(log::with("a subscriber is lagging").matches(line).count(), 1);
 }

@@ -14,7 +14,7 @@ mod topics;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::lines::Line;
 pub(super) use self::lines::{LONGEST_BACKOFF, SHORTEST_BACKOFF};
@@ -35,6 +35,8 @@ use crate::{CallId, ConnectionId, Event, StreamId, SubscriptionId, Worker};
 
 /// So that busy handles cannot keep a worker from being polled.
 const COMMANDS_PER_TURN: usize = 256;
+/// A slow subscriber lags and catches up many times a second.
+const LAG_WARNING_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
@@ -74,6 +76,8 @@ struct Core {
     /// The next publication is likely to be on the same topic.
     last_topic: Option<Name>,
     topics: Topics,
+    /// When a lagging subscriber was last logged.
+    lag_warning: Option<Instant>,
     stopping: bool,
     stopped: bool,
     watching_readers: bool,
@@ -101,6 +105,7 @@ impl Reactor {
             interrupted: BTreeMap::new(),
             last_topic: None,
             topics: Topics::default(),
+            lag_warning: None,
             stopping: false,
             stopped: false,
             watching_readers: false,
@@ -236,7 +241,11 @@ impl Core {
             Event::TopicWritable { topic } => self.on_topic_writable(topic),
             Event::Lagging { connection, pattern, lag } => {
                 if let Some(peer) = self.peer(connection) {
-                    tracing::warn!(%peer, pattern, ?lag, "a subscriber is lagging");
+                    let now = self.now();
+                    if self.lag_warning.is_none_or(|last| now >= last + LAG_WARNING_PERIOD) {
+                        self.lag_warning = Some(now);
+                        tracing::warn!(%peer, pattern, ?lag, "a subscriber is lagging");
+                    }
                     let news = News::Lagging(pattern.to_owned(), lag);
                     self.shared.events.update(|events| events.push(&peer.route, news));
                 }
