@@ -151,6 +151,43 @@ fn a_slow_connection_says_what_it_waits_for() {
 }
 
 #[test]
+fn a_qp_that_is_being_drained_says_so_and_still_names_its_peer() {
+    let _turn = take_turn();
+    let [mut client, mut server] = ["client", "server"].map(|it| inspectable(it).build().unwrap());
+    let mut draining = None;
+    // A drain takes only a few polls, so the question may come too late for one.
+    eventually("a drain is seen", || {
+        let connection = connect(&mut client, &mut server, QpKind::Rc);
+        client.abort(connection);
+        let snapshot = std::thread::scope(|scope| {
+            let asker = scope.spawn(|| inspect::snapshot(std::process::id()));
+            while !asker.is_finished() {
+                std::thread::sleep(Duration::from_millis(20));
+                client.poll(|_, _| ());
+                server.poll(|_, _| ());
+            }
+            asker.join().unwrap().unwrap()
+        });
+        let node =
+            snapshot.nodes.into_iter().find(|it| it.metrics.name.as_deref() == Some("client"));
+        let phases = [QpPhase::AwaitingMarker, QpPhase::AwaitingLastWqe, QpPhase::Sweeping];
+        draining = node.filter(|it| it.qps.iter().any(|qp| phases.contains(&qp.phase)));
+        eventually("the drain ends", || {
+            client.poll(|_, _| ());
+            server.poll(|_, _| ());
+            client.stats().connections == 0
+        });
+        draining.is_some()
+    });
+    let NodeSnapshot { qps, connections, .. } = draining.unwrap();
+    assert_eq!(qps[0].peer.as_ref().unwrap().name.as_deref(), Some("server"));
+    assert_eq!(
+        (connections[0].state, connections[0].lqpn),
+        (ConnectionState::Draining, Some(qps[0].lqpn))
+    );
+}
+
+#[test]
 fn a_worker_that_is_not_polled_is_named_and_so_are_its_qps_peers() {
     let _turn = take_turn();
     let mut client = inspectable("client").build().unwrap();

@@ -2,83 +2,11 @@
 
 use std::time::Duration;
 
-use verbline::metrics::{OTHERS, PeerMetrics, Traffic, prometheus};
-use verbline::sim::{Conditions, Fault, Host, Quirk, Simulation};
-use verbline::{Builder, ConnectOptions, ConnectionId, ErrorKind, Event, Lag, Node, QpKind};
-use verbline::{SubscribeOptions, Update, Worker};
+use verbline::metrics::{OTHERS, Traffic, prometheus};
+use verbline::sim::{Conditions, Fault, Quirk, Simulation};
+use verbline::{ErrorKind, Event, Lag, Node, QpKind, SubscribeOptions, Update, Worker};
 
-const ADDRESS: &str = "127.0.0.1:7471";
-
-/// A client and a server that echoes calls, in that order.
-struct Pair {
-    simulation: Simulation,
-    workers: [Worker; 2],
-    server: Host,
-    address: std::net::SocketAddr,
-    /// How many messages of any kind each program has been given.
-    got: [u64; 2],
-    missed: u64,
-}
-
-impl Pair {
-    fn new(builder: &Builder) -> Self {
-        Self::with_quirks(builder, &[])
-    }
-
-    fn with_quirks(builder: &Builder, quirks: &[Quirk]) -> Self {
-        let mut simulation = Simulation::new(1);
-        let [(_, client), (host, mut server)] = ["client", "server"].map(|name| {
-            let (host, mut workers) =
-                simulation.add_node(builder.clone().name(name).no_auth(), 1, quirks).unwrap();
-            (host, workers.remove(0))
-        });
-        server.serve("echo").unwrap();
-        server.serve_streams("sink").unwrap();
-        let address = server.listen(ADDRESS).unwrap();
-        Self {
-            simulation,
-            workers: [client, server],
-            server: host,
-            address,
-            got: [0; 2],
-            missed: 0,
-        }
-    }
-
-    fn connect(&mut self, qp: QpKind) -> ConnectionId {
-        let connection = self.workers[0].connect_with(self.address, ConnectOptions::new().qp(qp));
-        self.settle();
-        connection.unwrap()
-    }
-
-    fn settle(&mut self) {
-        let end = self.simulation.elapsed() + Duration::from_secs(1);
-        while self.simulation.elapsed() < end {
-            self.simulation.step(&mut self.workers, |side, worker, event| match event {
-                Event::Request { call, payload, .. } => {
-                    self.got[side] += 1;
-                    worker.reply(call, payload).unwrap();
-                }
-                Event::Message { .. }
-                | Event::Reply { result: Ok(_), .. }
-                | Event::StreamMessage { .. }
-                | Event::Publication { .. } => self.got[side] += 1,
-                Event::Gap { missing, .. } => self.missed += missing,
-                _ => {}
-            });
-        }
-    }
-
-    /// Each side's account of the other.
-    fn accounts(&self) -> [PeerMetrics; 2] {
-        self.workers.each_ref().map(|worker| {
-            let metrics = worker.metrics().workers.remove(0);
-            let [peer] = metrics.peers.try_into().unwrap();
-            assert_eq!((metrics.stats, metrics.traffic), (worker.stats(), peer.traffic));
-            peer
-        })
-    }
-}
+use crate::pair::{ADDRESS, Pair};
 
 #[test]
 fn both_ends_count_every_kind_and_size_of_message_alike_and_keep_the_counts_after_the_close() {
@@ -253,9 +181,8 @@ fn a_node_gathers_its_reactors_and_counts_what_its_own_subscriptions_drop() {
     assert_eq!(metrics.missed_publications, gap.missing());
     assert!(metrics.workers.iter().map(|it| (it.worker, it.responsive)).eq([(0, true), (1, true)]));
     assert_eq!(metrics.workers.iter().map(|it| it.traffic.messages_received).sum::<u64>(), 20);
-    let pinned = metrics.devices[0].pinned_bytes;
-    let text = prometheus([&metrics]);
-    assert!(pinned > 0 && text.contains(&format!("\"}} {pinned}\n")), "{text}");
+    let line = format!("missed_publications_total{{node=\"client\"}} {}\n", gap.missing());
+    assert!(prometheus([&metrics]).contains(&line));
 
     simulation.run(5 * second, client.shutdown(second)).unwrap();
     simulation.run(second, std::future::pending::<()>());

@@ -87,3 +87,28 @@ impl Queue {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::{Completion, EventContext, WrId};
+    use crate::queue::Budget;
+    use crate::queue::context::ContextTable;
+
+    /// No sound device returns these, so the test puts them into the batch.
+    #[test]
+    fn a_completion_of_any_kind_that_names_no_live_request_is_counted_and_dropped() {
+        let device = crate::soft::shm::open().unwrap();
+        let budget = Budget::fit(device.info(), 1).unwrap();
+        let mut queue = Queue::open(&*device, &budget, EventContext(0)).unwrap();
+        let owner = ContextTable::default().insert(()).unwrap();
+        let orphans = [Kind::Send, Kind::Receive, Kind::Marker]
+            .map(|kind| Context { kind, owner, index: 0 }.encode());
+        for wr_id in orphans.into_iter().chain([WrId(0)]) {
+            queue.batch[queue.batch_len] = Completion { wr_id, ..Completion::default() };
+            queue.batch_len += 1;
+        }
+        assert!(queue.next_event().is_none());
+        assert_eq!(queue.counters().stale_completions, 4);
+    }
+}
