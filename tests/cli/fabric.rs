@@ -136,6 +136,9 @@ fn a_stopped_process_is_named_and_hides_no_other() {
     let rows: Vec<Value> = serde_json::from_str(&outcome.stdout[0]).unwrap();
     assert!(rows.len() == 1 && rows[0]["pid"] == running.id(), "{outcome:?}");
     assert!(outcome.stderr[0].contains(&format!("process {}", stopped.id())), "{outcome:?}");
+
+    let unasked = run(&mut verbline(&format!("res cm_id pid {}", stopped.id())));
+    assert!(unasked.status == Some(0) && unasked.stderr.is_empty(), "{unasked:?}");
 }
 
 #[test]

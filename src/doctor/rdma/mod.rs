@@ -1,5 +1,6 @@
 //! The RDMA stack, from the library to the port that a node would open.
 
+use std::fmt::Display;
 use std::fs;
 
 use verbline_transport::verbs;
@@ -83,12 +84,24 @@ fn explain(problem: &Problem) -> Finding {
     let (check, name) = match problem.kind {
         ProblemKind::NoLibrary => (Check::new("library"), "no-library"),
         ProblemKind::NoDevice => (check, "no-device"),
-        ProblemKind::NotListed if has_device_nodes() => (check, "no-provider"),
-        ProblemKind::NotListed => (check, "no-device-node"),
+        ProblemKind::NotListed => return unlisted(&check, problem, has_device_nodes()),
         ProblemKind::NoPermission => (check, "no-permission"),
         ProblemKind::Other => (check, "device-failed"),
     };
     check.failed(name, problem, "see `dmesg` for the driver's side of it")
+}
+
+/// The problem's own remedy covers both causes, and the device nodes tell which it is.
+fn unlisted(check: &Check, problem: &dyn Display, has_nodes: bool) -> Finding {
+    let (name, remedy) = match has_nodes {
+        true => ("no-provider", "install the adapter's provider (on Debian, ibverbs-providers)"),
+        false => (
+            "no-device-node",
+            "/dev/infiniband has no uverbs node: load the module ib_uverbs, or pass that \
+             directory to the container",
+        ),
+    };
+    Finding { remedy: Some(remedy.into()), ..check.failed(name, problem, remedy) }
 }
 
 fn has_device_nodes() -> bool {

@@ -64,3 +64,14 @@ fn what_is_named_must_exist() {
     let device = adapter("mlx5_0", unusable(PortState::Active));
     assert_eq!(verdicts(&settings, vec![device]), ["fault bad-gid-index"]);
 }
+
+#[test]
+fn a_device_that_is_not_listed_gets_the_one_remedy_that_applies() {
+    let [provider, node] = [true, false].map(|has_nodes| {
+        unlisted(&Check::new("device"), &"none is listed; try everything", has_nodes)
+    });
+    assert_eq!([provider.name, node.name], ["no-provider", "no-device-node"]);
+    assert_eq!(provider.seen, "none is listed");
+    assert!(provider.remedy.unwrap().contains("ibverbs-providers"));
+    assert!(node.remedy.unwrap().contains("ib_uverbs"));
+}

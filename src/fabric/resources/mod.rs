@@ -115,7 +115,11 @@ impl Resources {
     /// [`ErrorKind::Unavailable`] if a filter names a device or a port that the host does not have.
     /// Others if the kernel has devices but will not list their objects, or `/proc` is unreadable.
     pub fn list(&self) -> Result<Listing, Error> {
-        let (snapshots, unanswered) = owners::ask(&self.filters)?;
+        let (snapshots, unanswered) = match self.kind {
+            // They have nothing to add to these, so a stopped one need not hold the answer up.
+            Some(ResourceKind::CmId) => Default::default(),
+            _ => owners::ask(&self.filters)?,
+        };
         let devices = match kernel::summary() {
             // Its netlink service comes with the first driver.
             Err(_) if verbs::kernel_devices().is_empty() => Vec::new(),
