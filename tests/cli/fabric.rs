@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use verbline::{ConnectOptions, Node, QpKind, Transport};
+use verbline::{ConnectOptions, Node, QpKind, Transport, Worker};
 
 use crate::harness::{DEADLINE, Process, eventually, lines, listen, run, verbline};
 
@@ -139,6 +139,15 @@ fn a_stopped_process_is_named_and_hides_no_other() {
 
     let unasked = run(&mut verbline(&format!("res cm_id pid {}", stopped.id())));
     assert!(unasked.status == Some(0) && unasked.stderr.is_empty(), "{unasked:?}");
+}
+
+#[test]
+fn a_worker_that_is_not_polled_is_named() {
+    let _unpolled = Worker::builder().inspect(true).build().unwrap();
+    let pid = std::process::id();
+    let outcome = run(&mut verbline(&format!("res qp pid {pid}")));
+    let named = format!("worker 0 of process {pid} was not polled");
+    assert!(outcome.status == Some(0) && outcome.stderr[0].contains(&named), "{outcome:?}");
 }
 
 #[test]

@@ -80,7 +80,8 @@ pub struct Resources {
 pub struct Listing {
     /// The kernel's in its own order, then those of the software device.
     pub rows: Vec<Row>,
-    /// Why some Verbline processes did not answer. Only the kernel's rows for them are here.
+    /// Why some Verbline processes, or some of their workers, did not answer. Their rows lack what
+    /// only they could tell.
     pub unanswered: Vec<Error>,
 }
 

@@ -11,14 +11,17 @@ use crate::{Error, ErrorKind};
 /// Each stopped process takes seconds to give up on, so they are asked together.
 const ASKED_AT_ONCE: usize = 32;
 
-/// What this user's Verbline processes say of themselves, and why some said nothing.
+/// What this user's Verbline processes say of themselves, and why some said less or nothing.
 pub(super) fn ask(filters: &Filters) -> Result<(Vec<Snapshot>, Vec<Error>), Error> {
     let mut pids: Vec<_> = inspect::processes()?.iter().map(|process| process.pid).collect();
     pids.retain(|&pid| filters.admit_any_of(&threads_of(pid)));
     let (mut snapshots, mut unanswered) = (Vec::new(), Vec::new());
     for answer in pids.chunks(ASKED_AT_ONCE).flat_map(ask_together) {
         match answer {
-            Ok(snapshot) => snapshots.push(snapshot),
+            Ok(snapshot) => {
+                unanswered.extend(late_workers(&snapshot));
+                snapshots.push(snapshot);
+            }
             // It has ended since it was listed.
             Err(error) if error.kind() == ErrorKind::Unavailable => {}
             Err(error) => unanswered.push(error),
@@ -28,6 +31,18 @@ pub(super) fn ask(filters: &Filters) -> Result<(Vec<Snapshot>, Vec<Error>), Erro
         unanswered.extend(inspect::snapshot(named).err());
     }
     Ok((snapshots, unanswered))
+}
+
+/// Their rows lack columns, which must not pass for queues with nothing in them.
+fn late_workers(snapshot: &Snapshot) -> Option<Error> {
+    let threads = snapshot.nodes.iter().flat_map(|node| &node.threads);
+    let late = threads.filter(|it| !it.responsive).map(|it| format!("worker {}", it.worker));
+    let (late, pid) = (late.collect::<Vec<_>>().join(", "), snapshot.process.pid);
+    let message = format!(
+        "{late} of process {pid} was not polled in time, so its rows are incomplete; \
+         look for a handler that blocks, or a core that is overloaded"
+    );
+    (!late.is_empty()).then(|| Error::new(ErrorKind::TimedOut, message))
 }
 
 fn ask_together(pids: &[u32]) -> Vec<Result<Snapshot, Error>> {
