@@ -15,7 +15,7 @@ mod tokio_worker;
 pub use self::serde::TypedCall;
 #[cfg(feature = "tokio")]
 pub use self::{incoming::Incoming, sink::MessageSink, tokio_worker::TokioWorker};
-#[cfg(feature = "tower")]
-pub use crate::node::Method;
 #[cfg(feature = "tokio")]
 pub use crate::node::ByteStream;
+#[cfg(feature = "tower")]
+pub use crate::node::Method;

@@ -26,6 +26,8 @@ pub struct Threads {
     longest_backoff: Option<Duration>,
     handler_threads: Option<usize>,
     spawner: Option<Spawner>,
+    /// The reactors and the handlers are all tasks of one thread.
+    single: bool,
 }
 
 impl Builder<Threads> {
@@ -109,15 +111,15 @@ impl Threads {
 
     /// For a node with no threads of its own.
     #[cfg(feature = "tokio")]
-    pub(super) fn borrowed(
-        mut self,
-        spawn: impl Fn(Task) + Send + Sync + 'static,
-    ) -> Result<Self, Error> {
+    pub(super) fn borrowed(mut self, runtime: tokio::runtime::Handle) -> Result<Self, Error> {
         if self.cores.is_some() || self.handler_threads.is_some() {
             let message = "`pin` and `handler_threads` are for a node's own threads; on a runtime, leave them out and set up the runtime's";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        self.spawner.get_or_insert_with(|| Arc::new(spawn));
+        if self.spawner.is_none() {
+            self.single = runtime.runtime_flavor() == tokio::runtime::RuntimeFlavor::CurrentThread;
+            self.spawner = Some(Arc::new(move |task| drop(runtime.spawn(task))));
+        }
         Ok(self)
     }
 
@@ -142,7 +144,11 @@ impl Threads {
             routes: Default::default(),
             services: Default::default(),
             load: Default::default(),
-            tasks: Tasks::new(self.spawner.clone(), process.map_or(0, |_| handler_threads)),
+            tasks: Tasks::new(
+                self.spawner.clone(),
+                process.map_or(0, |_| handler_threads),
+                self.single,
+            ),
             topics: Default::default(),
             inbox: Default::default(),
             events: Default::default(),

@@ -20,6 +20,8 @@ impl NodeBuilder {
     /// changes threads. The runtime may have a single thread, and needs its I/O driver but no
     /// timers. It needs the feature `tokio`.
     ///
+    /// With a single thread, a call's handler gets a task of its own only once it has to wait.
+    ///
     /// The node makes progress only while the runtime does, and shuts down with it. Dropping it
     /// never blocks. On the runtime's own threads its `wait` methods fail, since they would wait
     /// for themselves; elsewhere, `spawn_blocking` included, they work.
@@ -31,8 +33,7 @@ impl NodeBuilder {
     /// been shut down.
     pub fn start_on(self, runtime: &Handle) -> Result<Node, Error> {
         let Self { settings, threads } = self;
-        let spawner = runtime.clone();
-        let threads = threads.borrowed(move |task| drop(spawner.spawn(task)))?;
+        let threads = threads.borrowed(runtime.clone())?;
         let workers = Builder { settings, threads: () }.build_many(threads.count()?)?;
         let pacers = workers.iter().map(|worker| Pacer::new(worker, runtime));
         let pacers = pacers.collect::<Result<Vec<_>, _>>()?;

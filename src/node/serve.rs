@@ -2,14 +2,14 @@
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_lite::FutureExt;
 
 use super::listener::Door;
-use super::operation::{ROLE, ThreadRole};
+use super::operation::{ROLE, ThreadRole, contain, poll_once};
 use super::pipe::Farewell;
 use super::request::{DROPPED, PANICKED, Share};
 use super::{Node, Request, Responder, Stream, Task};
@@ -23,9 +23,28 @@ pub type HandlerError = Box<dyn std::error::Error + Send + Sync>;
 pub(super) enum Service {
     Inline(Arc<dyn Fn(Request) -> Result<Bytes, HandlerError> + Send + Sync>),
     Deferred(Arc<dyn Fn(Request, Responder) + Send + Sync>),
-    Async(Arc<dyn Fn(Request, Responder) -> Task + Send + Sync>),
+    Async(Arc<dyn Fn(Request) -> Run + Send + Sync>),
     Stream(Arc<dyn Fn(Request, Stream, Share) -> Task + Send + Sync>),
     Listener(Arc<Door>),
+}
+
+/// An async handler's work on one call. None of it happens before the first poll.
+pub(super) struct Run(Pin<Box<dyn Future<Output = Result<Bytes, HandlerError>> + Send>>);
+
+impl Run {
+    /// Its answer, unless it has to wait. Then only a task's poll gives it a real waker.
+    pub fn try_finish(&mut self) -> Option<Result<Bytes, String>> {
+        let poll = || Some(poll_once(&mut self.0)?.map_err(|error| error.to_string()));
+        ThreadRole::Handlers.play(|| contain(poll)).unwrap_or_else(|| Some(Err(PANICKED.into())))
+    }
+
+    pub fn into_task(self, mut responder: Responder) -> Task {
+        Box::pin(async move {
+            if let Some(answer) = unless(responder.cancelled(), self.0).await {
+                responder.answer(answer);
+            }
+        })
+    }
 }
 
 impl Node {
@@ -47,14 +66,9 @@ impl Node {
         R: Into<Bytes>,
     {
         let handler = Arc::new(handler);
-        let begin = move |request, mut responder: Responder| -> Task {
+        let begin = move |request| {
             let handler = Arc::clone(&handler);
-            Box::pin(async move {
-                let run = async { handler(request).await.map(Into::into) };
-                if let Some(answer) = unless(responder.cancelled(), run).await {
-                    responder.answer(answer);
-                }
-            })
+            Run(Box::pin(async move { handler(request).await.map(Into::into) }))
         };
         self.add_service(method, Service::Async(Arc::new(begin))).map(drop)
     }

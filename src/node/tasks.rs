@@ -28,13 +28,15 @@ pub(super) struct Tasks {
     runtime: RwLock<Option<Runtime>>,
     threads_to_start: Mutex<usize>,
     stopped: Arc<Watched<bool>>,
+    pub share_the_reactors_thread: bool,
 }
 
 impl Tasks {
-    pub fn new(spawner: Option<Spawner>, threads: usize) -> Self {
+    pub fn new(spawner: Option<Spawner>, threads: usize, share_the_reactors_thread: bool) -> Self {
         let runtime = spawner.map_or_else(|| Runtime::Own(Arc::default()), Runtime::Program);
         let runtime = RwLock::new(Some(runtime));
-        Self { runtime, threads_to_start: Mutex::new(threads), stopped: Arc::default() }
+        let threads_to_start = Mutex::new(threads);
+        Self { runtime, threads_to_start, stopped: Arc::default(), share_the_reactors_thread }
     }
 
     pub fn spawn(&self, task: Task) {

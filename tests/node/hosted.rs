@@ -69,6 +69,43 @@ pub fn one_thread_runs_both_nodes_and_every_kind_of_handler(world: &World) {
     }
 }
 
+pub fn a_handler_that_begins_without_a_task_fails_waits_and_is_cancelled_as_usual(world: &World) {
+    run(async {
+        let (server, peer) = pair(world.builder());
+        let stuck = Stuck::serve(&server);
+        let moody = |request: verbline::Request| async {
+            // A burst of these uses up the budget of the reactor's task.
+            tokio::task::coop::consume_budget().await;
+            match &request.body()[..] {
+                b"fail" => return Err("as asked".into()),
+                b"panic" => panic!("a secret"),
+                b"yield" => yield_now().await,
+                _ => {}
+            }
+            Ok(request.into_body())
+        };
+        server.serve("moody", moody).unwrap();
+        for (body, reason) in [("fail", "as asked"), ("panic", "it panicked")] {
+            let error = peer.call("moody", body).await.unwrap_err();
+            assert!(error.kind() == Kind::Remote && error.to_string().contains(reason), "{error}");
+        }
+        let bodies = ["yield", "at once"].repeat(200);
+        let calls: Vec<_> = bodies.iter().map(|body| peer.call("moody", *body).start()).collect();
+        for (call, body) in calls.into_iter().zip(bodies) {
+            assert_eq!(call.await.unwrap(), body);
+        }
+        let call = peer.call("stuck", "").start();
+        while stuck.begun() == 0 {
+            yield_now().await;
+        }
+        drop(call);
+        while stuck.dropped() == 0 {
+            yield_now().await;
+        }
+        assert_eq!(stuck.begun(), 1);
+    });
+}
+
 pub fn tasks_on_many_threads_share_many_reactors(world: &World) {
     let count = world.scaled(300, 30);
     run_on(&two_threads(), async {

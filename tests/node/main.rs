@@ -137,6 +137,7 @@ macro_rules! suite {
             bytes::a_writer_waits_for_its_reader_and_so_does_its_flush
             bytes::a_listener_has_a_limit_and_frees_its_method
             hosted::one_thread_runs_both_nodes_and_every_kind_of_handler
+            hosted::a_handler_that_begins_without_a_task_fails_waits_and_is_cancelled_as_usual
             hosted::tasks_on_many_threads_share_many_reactors
             hosted::a_flood_starves_no_other_task_and_busy_tasks_starve_no_reactor
             hosted::an_idle_runtime_sleeps_and_is_woken_by_peers_threads_and_timeouts

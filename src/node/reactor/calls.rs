@@ -94,22 +94,33 @@ impl Core {
             }
             // A panic drops the responder, which fails the call.
             Service::Deferred(handler) => {
-                let responder = self.responder(call, &request)?;
+                let responder = self.responder(call, self.share(&request)?);
                 contain(|| handler(request, responder));
             }
             Service::Async(begin) => {
-                let responder = self.responder(call, &request)?;
-                contain(|| self.shared.tasks.spawn(begin(request, responder)));
+                let (share, mut run) = (self.share(&request)?, begin(request));
+                // A task costs more than the rest of a call, and here it would gain no thread.
+                if self.shared.tasks.share_the_reactors_thread
+                    && let Some(answer) = run.try_finish()
+                {
+                    self.answer(worker, call, answer);
+                } else {
+                    let task = run.into_task(self.responder(call, share));
+                    contain(|| self.shared.tasks.spawn(task));
+                }
             }
             Service::Stream(_) | Service::Listener(_) => return Err(Status::UnknownMethod),
         }
         Ok(())
     }
 
-    fn responder(&mut self, call: CallId, request: &Request) -> Result<Responder, Status> {
-        let share = Share::take(&self.shared, request.body.len()).ok_or(Status::Overloaded)?;
+    fn share(&self, request: &Request) -> Result<Share, Status> {
+        Share::take(&self.shared, request.body.len()).ok_or(Status::Overloaded)
+    }
+
+    fn responder(&mut self, call: CallId, share: Share) -> Responder {
         let cancelled = Arc::clone(self.requests.entry(call).or_default());
-        Ok(Responder { call, commands: Arc::clone(&self.commands), cancelled, share: Some(share) })
+        Responder { call, commands: Arc::clone(&self.commands), cancelled, share: Some(share) }
     }
 
     pub(super) fn answer(
