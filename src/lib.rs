@@ -74,5 +74,6 @@ pub use worker::{DatagramAddress, SendToError};
 #[doc = include_str!("../docs/metrics.md")]
 #[doc = include_str!("../docs/pubsub.md")]
 #[doc = include_str!("../docs/regions.md")]
+#[doc = include_str!("../docs/tokio.md")]
 #[doc = include_str!("../docs/worker.md")]
 struct Manual;

@@ -2,11 +2,11 @@
 //!
 //! Only the stream's bytes are protected. Its method's name and its metadata are not.
 
-use std::io;
 use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::runtime::Handle;
+use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -23,8 +23,10 @@ fn certify() -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Failur
 /// Starts a server that echoes under TLS. Returns the way to it, and its certificate.
 fn start() -> Result<(Node, Peer, CertificateDer<'static>), Failure> {
     let (certificate, key) = certify()?;
-    let config = ServerConfig::builder().with_no_client_auth();
-    let config = config.with_single_cert(vec![certificate.clone()], key)?;
+    let config = ServerConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate.clone()], key)?;
     let acceptor = TlsAcceptor::from(Arc::new(config));
 
     let server = Node::builder().start_on(&Handle::current())?;
@@ -47,7 +49,10 @@ async fn echo(
 ) -> Result<Vec<u8>, Failure> {
     let mut roots = RootCertStore::empty();
     roots.add(trusted)?;
-    let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let config = ClientConfig::builder_with_provider(ring::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     let handshake =
         TlsConnector::from(Arc::new(config)).connect(ServerName::try_from(NAME)?, stream);
 
@@ -57,8 +62,8 @@ async fn echo(
         writer.shutdown().await
     };
     let mut echoed = Vec::new();
-    let sent_and_read: io::Result<_> = tokio::try_join!(send, reader.read_to_end(&mut echoed));
-    Ok(sent_and_read.map(|_| echoed)?)
+    tokio::try_join!(send, reader.read_to_end(&mut echoed))?;
+    Ok(echoed)
 }
 
 #[tokio::main(flavor = "current_thread")]
