@@ -93,7 +93,8 @@ impl Supplier {
     /// Makes an empty SRQ for QPs of one kind.
     pub fn create_srq(self: &Arc<Self>, kind: QpKind, context: EventContext) -> Result<Arc<Srq>> {
         let depth = self.plan.srq_depth;
-        let ring = self.budget.charge_ring(depth + 1, SRQ_SLOT_BYTES, "an SRQ")?;
+        // mlx5 doubles the ring, to have spare slots for on-demand paging.
+        let ring = self.budget.charge_ring(2 * depth + 1, SRQ_SLOT_BYTES, "an SRQ")?;
         let inner =
             self.factory.create_srq(&SrqSpec { depth, xrc: kind == QpKind::Xrc, context })?;
         Ok(Arc::new(Srq { inner, kind, supplier: Arc::clone(self), _ring: ring }))

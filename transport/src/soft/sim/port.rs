@@ -163,7 +163,7 @@ fn appraise(resource: Resource<'_>) -> (&'static str, Option<(Element, EventCont
             ("create an XRC receive QP", Some((Element::Qp(QpType::XrcRecv), context)), 0)
         }
         Resource::Srq(srq) => {
-            ("create an SRQ", Some((Element::Srq, srq.context)), ring(srq.depth + 1, 32))
+            ("create an SRQ", Some((Element::Srq, srq.context)), ring(2 * srq.depth + 1, 32))
         }
         Resource::Memory(len) => ("register memory", None, len),
     }
