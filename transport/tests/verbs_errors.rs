@@ -74,6 +74,14 @@ fn a_library_that_is_not_libibverbs_is_refused_before_any_call() {
 }
 
 #[test]
+fn a_provider_without_its_locks_is_refused() {
+    if !is_child() {
+        return rerun_in_child(&[("MLX5_SINGLE_THREADED", "1")]);
+    }
+    assert_says(&refusal(Options::default()), &["MLX5_SINGLE_THREADED=1", "unset it"]);
+}
+
+#[test]
 #[ignore = "needs an RDMA device"]
 fn rdma_device_of_an_unknown_name_is_answered_with_the_known_ones() {
     let known = verbs::open(&Options::default()).unwrap().info().name.clone();

@@ -142,6 +142,16 @@ impl Verbs {
     }
 }
 
+/// Fails if mlx5 has been told to do without its locks. Destroying a QP edits a CQ that another
+/// thread polls, so the provider would abort the process, or corrupt that CQ.
+pub(super) fn require_locks() -> Result<()> {
+    if std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1") {
+        let cause = "MLX5_SINGLE_THREADED=1 turns off locks that a node's threads need; unset it";
+        return Err(DeviceError::unsupported("use RDMA", cause));
+    }
+    Ok(())
+}
+
 fn stand_in() -> Option<OsString> {
     std::env::var_os(OVERRIDE).filter(|file| !file.is_empty())
 }

@@ -56,6 +56,7 @@ pub fn open(options: &Options) -> Result<Arc<dyn Device>> {
         // An event's context travels in a pointer.
         return Err(DeviceError::unsupported("use RDMA", "it needs a 64-bit build"));
     }
+    library::require_locks()?;
     let context = discovery::open(library::Verbs::bind()?, options)?;
     Ok(Arc::new(device::VerbsDevice::new(Arc::new(context))))
 }

@@ -19,7 +19,8 @@ pub(super) struct Owned<T, R: Outcome = c_int> {
     process: u32,
 }
 
-// SAFETY: libibverbs and librdmacm lock inside their calls, so any thread may use an object.
+// SAFETY: libibverbs and librdmacm lock inside their calls, so any thread may use an object. The
+// one switch that turns those locks off makes `verbs::open` fail.
 unsafe impl<T, R: Outcome> Send for Owned<T, R> {}
 // SAFETY: as for `Send`.
 unsafe impl<T, R: Outcome> Sync for Owned<T, R> {}
