@@ -102,6 +102,9 @@ pub struct QpAttributes {
 }
 
 impl QpAttributes {
+    /// The slot of the P_Key table that names every QP's partition.
+    pub const PKEY_INDEX: u16 = 0;
+
     /// A change that takes nothing but the state: to ERR, to RESET, or a UD QP to RTR.
     pub fn to(state: QpState) -> Self {
         Self { state, ..Self::default() }
@@ -118,7 +121,7 @@ impl QpAttributes {
     }
 
     fn init() -> Self {
-        Self { pkey_index: Some(0), port: Some(()), ..Self::to(QpState::Init) }
+        Self { pkey_index: Some(Self::PKEY_INDEX), port: Some(()), ..Self::to(QpState::Init) }
     }
 
     /// INIT to RTR for RC and both XRC types. `psn` is the peer's first.

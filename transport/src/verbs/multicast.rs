@@ -20,7 +20,7 @@ use super::library::Cm;
 use super::owned::{Outcome, Owned, set_nonblocking, take_event, text};
 use super::qp::Qp;
 use crate::device::{DeviceError, Gid, Lid, LinkLayer, LocalPort, Membership, Path, QKey};
-use crate::device::{QpType, Result};
+use crate::device::{QpAttributes, QpType, Result};
 
 /// On InfiniBand a join is a request to the subnet administrator.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -74,6 +74,8 @@ pub(super) fn join(qp: Arc<Qp>, group: IpAddr, local: &LocalPort) -> Result<Memb
     check_request(&qp, group, local, &action)?;
     let failed = |error| join_error(&action, error);
     let cm = Cm::system()?;
+    let pkey = qp.context.port.pkey_at(&qp.context.adapter, QpAttributes::PKEY_INDEX);
+    let mut cause = "the port has no IP address of that family; give its network interface one";
     for source in sources(group, local).map_err(failed)? {
         let Some((subscription, joined)) =
             Subscription::open(cm, &qp.context, source, group).map_err(failed)?
@@ -82,6 +84,11 @@ pub(super) fn join(qp: Arc<Qp>, group: IpAddr, local: &LocalPort) -> Result<Memb
         };
         let ibv_ah_attr { grh, dlid, sl, .. } = joined.ah_attr;
         let gid = Gid(grh.dgid.raw);
+        if local.address.link_layer == LinkLayer::InfiniBand && is_of_other_partition(gid, pkey) {
+            cause = "the port's IP addresses are in other partitions; give one to the IPoIB \
+                     interface of P_Key index 0";
+            continue;
+        }
         {
             let mut groups = qp.attachments.0.lock();
             // SAFETY: the QP is alive, and `Member` keeps it so until it has been detached.
@@ -94,8 +101,17 @@ pub(super) fn join(qp: Arc<Qp>, group: IpAddr, local: &LocalPort) -> Result<Memb
         let path = Path { source_gid_index, lid: Lid(dlid), gid: Some(gid), service_level: sl };
         return Ok(Member { _subscription: subscription, qp, gid, path, qkey: QKey(joined.qkey) });
     }
-    let cause = "the port has no IP address of that family; give its network interface one";
     Err(DeviceError::new(libc::EADDRNOTAVAIL, action, cause))
+}
+
+/// An IP group on InfiniBand is in the partition of the interface that joined it, and its GID says
+/// which. A QP of another partition can be attached, and would then hear nothing.
+fn is_of_other_partition(Gid(group): Gid, pkey: u16) -> bool {
+    // IPoIB's marks for IPv4 and IPv6, as Linux alters them for `RDMA_PS_UDP`.
+    const IP_SIGNATURES: [u16; 2] = [0x4001, 0x6001];
+    const FULL_MEMBER: u16 = 0x8000;
+    let word = |at: usize| u16::from_be_bytes([group[at], group[at + 1]]);
+    IP_SIGNATURES.contains(&word(2)) && word(4) | FULL_MEMBER != pkey | FULL_MEMBER
 }
 
 fn check_request(qp: &Qp, group: IpAddr, local: &LocalPort, action: &str) -> Result<()> {
@@ -305,6 +321,18 @@ impl Drop for Subscription {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_ip_group_suits_only_a_qp_of_its_own_partition() {
+        let foreign = |group: &str, pkey| {
+            is_of_other_partition(group.parse::<IpAddr>().unwrap().into(), pkey)
+        };
+        assert!(!foreign("ff12:4001:ffff::f01:101", 0xffff));
+        assert!(!foreign("ff12:4001:8012::f01:101", 0x0012));
+        assert!(foreign("ff12:4001:8012::f01:101", 0xffff));
+        assert!(foreign("ff12:6001:ffff::5", 0x8012));
+        assert!(!foreign("ff12:a01b:fe80::5", 0xffff));
+    }
 
     #[test]
     fn a_group_that_is_joined_again_under_another_lid_is_left_once_under_both() {

@@ -102,20 +102,12 @@ impl Observer {
         let attributes = port.attributes(adapter)?;
         let gids = port.gid_table(adapter, &attributes).into_iter();
         let gids = gids.map(|it| GidFacts { index: it.index, gid: it.gid, roce_v1: it.roce_v1 });
-        let pkeys = (0..attributes.pkey_tbl_len).map(|index| self.pkey(number, index));
+        let pkeys = (0..attributes.pkey_tbl_len).map(|index| port.pkey_at(adapter, index));
         let choice = match self.has_ib_transport {
             true => port.describe(adapter, near),
             false => Err(discovery::foreign_transport(&adapter.name)),
         };
         Ok(PortFacts { attributes, gids: gids.collect(), pkeys: pkeys.collect(), choice })
-    }
-
-    /// Zero, as for an empty slot, if it cannot be read.
-    fn pkey(&self, port: u8, index: u16) -> u16 {
-        let (adapter, mut pkey) = (&self.adapter, 0);
-        // SAFETY: the context is open, and the library checks the port and the index.
-        unsafe { (adapter.verbs.ibv_query_pkey)(adapter.as_ptr(), port, index.into(), &mut pkey) };
-        u16::from_be(pkey)
     }
 
     /// Readable while an event waits.

@@ -127,6 +127,14 @@ impl Port {
         (status == 0 && gid.raw[8..] != [0; 8]).then_some(Gid(gid.raw))
     }
 
+    /// In host order. Zero, as for an empty slot, if it cannot be read.
+    pub fn pkey_at(&self, adapter: &Adapter, index: u16) -> u16 {
+        let (query, mut pkey) = (adapter.verbs.ibv_query_pkey, 0);
+        // SAFETY: the context is open, and the library checks the port and the index.
+        unsafe { query(adapter.as_ptr(), self.number, index.into(), &mut pkey) };
+        u16::from_be(pkey)
+    }
+
     /// Asks sysfs, since only recent releases of libibverbs can tell a GID's type.
     fn is_v1(&self, adapter: &Adapter, index: u8) -> bool {
         let file = format!("ports/{}/gid_attrs/types/{index}", self.number);
