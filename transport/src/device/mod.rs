@@ -56,6 +56,8 @@ pub struct DeviceInfo {
     pub multicast: bool,
     /// Whether buffers and rings count against the locked-memory limit.
     pub pins_memory: bool,
+    /// The unit in which they count.
+    pub page_len: usize,
     /// A locked-memory limit that stands in for the process's own, as on a simulated host.
     pub lockable_bytes: Option<usize>,
 }

@@ -66,9 +66,8 @@ pub struct RegionSpec<'a> {
 
 impl RegionSpec<'_> {
     /// The length of the pages that it touches, which is what registering it pins.
-    pub fn pinned_len(&self) -> usize {
-        let page = rustix::param::page_size();
-        (self.bytes.addr().get() % page + self.bytes.len()).next_multiple_of(page)
+    pub fn pinned_len(&self, page_len: usize) -> usize {
+        (self.bytes.addr().get() % page_len + self.bytes.len()).next_multiple_of(page_len)
     }
 }
 

@@ -50,6 +50,7 @@ pub struct Budget {
     /// The part of that which blocks keep for as long as they live.
     lasting: AtomicUsize,
     pins_memory: bool,
+    pub(super) page_len: usize,
     workers: usize,
     blocks: Blocks,
 }
@@ -86,8 +87,9 @@ impl Budget {
             let action = format!("pin the {} that Verbline needs on {}", kib(needed), device.name);
             return Err(shortage(action, limit));
         }
-        let (used, lasting, pins_memory) = (0.into(), 0.into(), device.pins_memory);
-        Ok(Arc::new(Self { limit, used, lasting, pins_memory, workers, blocks }))
+        let DeviceInfo { pins_memory, page_len, .. } = *device;
+        let (used, lasting) = Default::default();
+        Ok(Arc::new(Self { limit, used, lasting, pins_memory, page_len, workers, blocks }))
     }
 
     /// Makes the blocks that its queues recognise.
@@ -134,7 +136,7 @@ impl Budget {
         spared: usize,
         what: &str,
     ) -> Result<Charge> {
-        let bytes = bytes.next_multiple_of(rustix::param::page_size());
+        let bytes = bytes.next_multiple_of(self.page_len);
         self.take(bytes, spared).map_err(|used| {
             let mut action =
                 format!("pin {} for {what} beside the {} in use", kib(bytes), kib(used));
@@ -297,6 +299,7 @@ mod tests {
             xrc: true,
             multicast: true,
             pins_memory: true,
+            page_len: 4096,
             lockable_bytes: None,
         }
     }
@@ -321,6 +324,25 @@ mod tests {
             assert!((buffers + cq) * workers < limit, "{plan:?}");
             assert!(plan.cq_entries() <= adapter().max_cq_entries, "{plan:?}");
             assert!(plan.srq_depth >= 2 * Plan::RECEIVE_SLACK, "{plan:?}");
+        }
+    }
+
+    #[test]
+    fn the_least_limit_holds_a_connection_whatever_the_page_size() {
+        for page_len in [4 << 10, 16 << 10, 64 << 10] {
+            let device = DeviceInfo { page_len, ..adapter() };
+            let budget = Budget::with_limit(&device, Some(LEAST_PER_WORKER), 1).unwrap();
+            let plan = budget.plan(&device);
+            let buffers = |count: u32| budget.charge(count as usize * BUFFER_LEN, "buffers");
+            let _charges = [
+                budget.charge_ring(plan.cq_entries() + 1, CQ_ENTRY_BYTES, "a CQ"),
+                budget.charge_ring(2 * plan.srq_depth + 1, SRQ_SLOT_BYTES, "an SRQ"),
+                budget.charge_ring(128, plan.connected_slot.pinned, "a QP"),
+                buffers(plan.send_buffers),
+                buffers(2 * Plan::RECEIVE_SLACK),
+            ]
+            .map(Result::unwrap);
+            assert!(budget.used().is_multiple_of(page_len));
         }
     }
 

@@ -30,7 +30,7 @@ impl Supplier {
     ///
     /// As for [`Domain::register`].
     pub(super) unsafe fn pin(&self, spec: &RegionSpec<'_>, what: &str) -> Result<Pinned> {
-        let charge = self.budget.charge(spec.pinned_len(), what)?;
+        let charge = self.budget.charge(spec.pinned_len(self.budget.page_len), what)?;
         // SAFETY: the caller's promise is the one that this needs.
         unsafe { self.register(spec, charge) }
     }
@@ -76,7 +76,7 @@ impl Supplier {
         }
         let bytes = NonNull::slice_from_raw_parts(block.start(), block.len());
         let spec = RegionSpec { bytes, rights: Rights::SINK, file: None, keeps_address: false };
-        let charge = self.budget.charge_lasting(spec.pinned_len())?;
+        let charge = self.budget.charge_lasting(spec.pinned_len(self.budget.page_len))?;
         // SAFETY: a block drops its registrations before its memory, a transfer that shares one
         // holds the block too, and peers get no rights.
         let pin = Arc::new(unsafe { self.register(&spec, charge) }.ok()?);

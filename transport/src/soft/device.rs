@@ -61,6 +61,7 @@ impl<F: Fabric> SoftDevice<F> {
             xrc: true,
             multicast: true,
             pins_memory: false,
+            page_len: super::PAGE_LEN,
             lockable_bytes: None,
         });
         let fabric = Arc::new(fabric);

@@ -132,7 +132,7 @@ pub(super) struct SoftDomain<F> {
 
 impl<F: Fabric> Domain for SoftDomain<F> {
     unsafe fn register(&self, spec: &RegionSpec<'_>) -> Result<Box<dyn Registration>> {
-        let _claim = self.fabric.claim(Resource::Memory(spec.pinned_len()))?;
+        let _claim = self.fabric.claim(Resource::Memory(spec.pinned_len(super::PAGE_LEN)))?;
         let is_open = spec.rights.remote_read || spec.rights.remote_write;
         let remote = is_open.then(|| self.grants.grant(spec, &*self.fabric)).transpose()?;
         Ok(Box::new(SoftRegistration { grants: Arc::clone(&self.grants), remote, _claim }))

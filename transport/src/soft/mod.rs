@@ -27,3 +27,6 @@ mod timer;
 
 pub use credentials::Credentials;
 pub(crate) use engine::Engine;
+
+/// What a simulated adapter pins in. It is not the host's page, so that a seed replays anywhere.
+const PAGE_LEN: usize = 4096;

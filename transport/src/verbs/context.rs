@@ -120,6 +120,7 @@ impl Context {
             xrc: xrc.is_some(),
             multicast: attr.max_mcast_grp > 0,
             pins_memory: true,
+            page_len: rustix::param::page_size(),
             lockable_bytes: None,
         };
         adapter.max_reads =

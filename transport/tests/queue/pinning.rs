@@ -25,7 +25,7 @@ fn a_block_is_registered_once_if_it_can_be_afforded_and_other_memory_for_each_tr
     let [a, b] = &rig.hosts;
     let exposure = b.queue.supplier().expose_for_writing(b.sink(100)).unwrap();
     let before = pinned(a);
-    let page = rustix::param::page_size();
+    let page = a.adapter.as_ref().unwrap().device().info().page_len;
     for (origin, len, kept) in [
         (Origin::Private, MIB, MIB + page),
         (Origin::Shareable, MIB, MIB + page),

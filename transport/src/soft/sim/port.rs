@@ -285,7 +285,7 @@ impl Fabric for SimFabric {
             return Err(DeviceError::invalid(action, "its send queue is too deep"));
         }
         port.permit(action)?;
-        let pinned = bytes.next_multiple_of(rustix::param::page_size());
+        let pinned = bytes.next_multiple_of(crate::soft::PAGE_LEN);
         let (mut books, limit) = (port.books.lock(), port.profile.lockable_bytes);
         if pinned > limit - books.counters.pinned_bytes {
             let cause =
