@@ -19,6 +19,7 @@ use super::layer::{CLIENT_TOPIC, LISTENER_TOPIC};
 use super::link::{Link, no_data};
 use super::payload::{Sink, Source};
 use super::progress::Progress;
+use super::samples::Samples;
 use crate::failure::{Failure, Result};
 
 const MILLISECOND: u64 = 1_000_000;
@@ -111,7 +112,7 @@ fn measure_on(layer: impl Layer, link: &mut Link, args: &Args, plan: Plan) -> Re
         size: plan.size,
         count: run.count(),
         elapsed: Duration::from_nanos(run.watch.elapsed().max(1)),
-        latency: plan.answer.is_for_each().then_some(run.latency),
+        latency: plan.answer.is_for_each().then(|| run.latency.into_histogram()),
     })
 }
 
@@ -138,7 +139,7 @@ struct Run<L> {
     watch: Stopwatch,
     /// When each unanswered message left, or should have.
     departures: VecDeque<u64>,
-    latency: Histogram<u64>,
+    latency: Samples,
 }
 
 impl<L: Layer> Run<L> {
@@ -153,7 +154,7 @@ impl<L: Layer> Run<L> {
             first: 0,
             watch: Stopwatch::new(),
             departures: VecDeque::with_capacity(window.unwrap_or(0) as usize + 1),
-            latency: Histogram::new_with_max(3600 * SECOND, 3).expect("the bounds are valid"),
+            latency: Samples::new(),
         }
     }
 
@@ -161,7 +162,7 @@ impl<L: Layer> Run<L> {
         self.schedule = schedule;
         self.first = self.source.sent;
         self.watch = Stopwatch::new();
-        self.latency.reset();
+        self.latency.clear();
     }
 
     fn count(&self) -> u64 {
@@ -252,9 +253,8 @@ impl<L: Layer> Run<L> {
     ) -> Result<()> {
         let Settled { number, overtaken } = self.source.layer.settle(answer, self.sink.received)?;
         self.sink.take_numbered(number, payload)?;
-        if self.schedule.is_none() {
-            self.source.send_until(worker, (self.source.sent + 1).min(*end))?;
-        }
+        let wants_next = self.schedule.is_none() && self.source.sent < *end;
+        let sent_next = wants_next && self.source.send_one(worker)?;
         let now = self.watch.now();
         let departure = match overtaken {
             0 => self.departures.pop_front(),
@@ -263,8 +263,10 @@ impl<L: Layer> Run<L> {
         let Some(departure) = departure else {
             return Err(Failure::new("the peer answered more messages than were sent"));
         };
-        self.note_departures(now);
-        self.latency.saturating_record(L::sample(now.saturating_sub(departure)));
+        if sent_next {
+            self.departures.push_back(now);
+        }
+        self.latency.record(L::sample(now.saturating_sub(departure)));
         if now >= until {
             *end = self.source.sent;
         }
@@ -273,7 +275,6 @@ impl<L: Layer> Run<L> {
 
     /// On a schedule a message is timed from when it was due, so a stall counts against every
     /// message that it held back.
-    #[inline(always)]
     fn note_departures(&mut self, now: u64) {
         for number in self.sink.received + self.departures.len() as u64..self.source.sent {
             let due = self.schedule.map(|schedule| schedule.due(number - self.first));

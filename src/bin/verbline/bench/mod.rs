@@ -19,6 +19,7 @@ mod payload;
 mod plot;
 mod progress;
 mod report;
+mod samples;
 
 pub use args::Args;
 

@@ -34,15 +34,24 @@ impl<L: Layer> Source<L> {
     #[inline(always)]
     pub fn send_until(&mut self, worker: &mut Worker, total: u64) -> Result<bool> {
         while self.sent < total {
-            let outcome = match self.verify {
-                false => self.layer.send(worker, self.sent, &self.buffer),
-                true => self.send_numbered(worker),
-            };
-            match outcome {
-                Ok(()) => self.sent += 1,
-                Err(SendError::Full | SendError::Closed) => return Ok(false),
-                Err(error) => return Err(Failure::new(error)),
+            if !self.send_one(worker)? {
+                return Ok(false);
             }
+        }
+        Ok(true)
+    }
+
+    /// False if the connection did not take it.
+    #[inline(always)]
+    pub fn send_one(&mut self, worker: &mut Worker) -> Result<bool> {
+        let outcome = match self.verify {
+            false => self.layer.send(worker, self.sent, &self.buffer),
+            true => self.send_numbered(worker),
+        };
+        match outcome {
+            Ok(()) => self.sent += 1,
+            Err(SendError::Full | SendError::Closed) => return Ok(false),
+            Err(error) => return Err(Failure::new(error)),
         }
         Ok(true)
     }
@@ -90,11 +99,29 @@ impl Sink {
     }
 }
 
+/// In lanes, so that it is little more than loads and xors.
 #[inline(always)]
-fn checksum(payload: &[u8]) -> u64 {
-    let (words, tail) = payload.as_chunks();
-    let sum = words.iter().fold(0, |sum, &word| sum ^ u64::from_ne_bytes(word));
-    tail.iter().fold(sum, |sum, &byte| sum ^ u64::from(byte))
+fn checksum(payload: &[u8]) -> [u64; 4] {
+    let mut lanes = [0; 4];
+    let mut fold = |block: &[u8]| {
+        for (index, &word) in block.as_chunks().0.iter().enumerate() {
+            lanes[index % 4] ^= u64::from_ne_bytes(word);
+        }
+    };
+    // One block needs none of the loops, whose set-up would cost more than reading it.
+    if let ([block], []) = payload.as_chunks::<32>() {
+        fold(block);
+        return lanes;
+    }
+    let (long, rest) = payload.as_chunks::<256>();
+    let (short, tail) = rest.as_chunks::<32>();
+    long.iter().for_each(|block| fold(block));
+    short.iter().for_each(|block| fold(block));
+    if !tail.is_empty() {
+        fold(tail);
+        lanes[0] ^= u64::from(tail.as_chunks::<8>().1.iter().fold(0, |sum, byte| sum ^ byte));
+    }
+    lanes
 }
 
 /// Both factors are odd, so even the first byte repeats only after 256 messages or words.
@@ -200,10 +227,12 @@ mod tests {
 
     #[test]
     fn an_unverified_message_is_still_read_in_full() {
-        for offset in 0..45 {
-            let mut payload = [0; 45];
+        for (size, offset) in
+            [32, 301].into_iter().flat_map(|size| (0..size).map(move |at| (size, at)))
+        {
+            let mut payload = vec![0; size];
             payload[offset] = 1;
-            assert_ne!(checksum(&payload), 0);
+            assert_ne!(checksum(&payload), [0; 4]);
         }
     }
 }
