@@ -1,0 +1,200 @@
+//! Runs Verbline and its peers in alternating rounds, and reports the ratios.
+//!
+//! On a virtual machine the distance between two cores can change from one moment to the next, and
+//! every figure with it. So runs are short, and only ratios within a round count.
+
+mod lab;
+mod plot;
+mod probe;
+mod process;
+mod programs;
+mod remote;
+mod rounds;
+mod rows;
+mod summary;
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use rounds::{Runner, Samples};
+use rows::Row;
+use summary::Summary;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Runs Verbline and its peers in alternating rounds, and prints the median ratios.
+///
+/// A row that cannot be run is named on stderr, and the exit status is then 1. A missed target is
+/// a result, not a failure.
+#[derive(Parser)]
+#[command(name = "benches/compare", bin_name = "benches/compare")]
+struct Options {
+    /// Rows, by name or by the start of it, such as shm or tcp-rate [default: all but rdma]
+    rows: Vec<String>,
+
+    /// List the rows and their targets
+    #[arg(long)]
+    list: bool,
+
+    /// Rounds of each row; fewer than 7 give only a first impression
+    #[arg(long, value_name = "N", default_value_t = 7)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+
+    /// Multiplies the number of messages in each run
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
+    length: f64,
+
+    /// The two cores [default: the first two allowed]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    cores: Vec<usize>,
+
+    /// Draw the ratios
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+
+    /// Print every run's figure, a line of JSON for each row, instead of the table
+    #[arg(long)]
+    json: bool,
+
+    /// Run nothing, and report on what --json wrote; a later line for a row replaces an earlier
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+
+    /// The verbline to run [default: a release build of this tree]
+    #[arg(long, value_name = "FILE", env = "VERBLINE", help_heading = "Programs")]
+    verbline: Option<PathBuf>,
+
+    /// UCX's benchmark
+    #[arg(long, value_name = "FILE", env = "UCX_PERFTEST", default_value = "ucx_perftest")]
+    #[arg(help_heading = "Programs")]
+    ucx_perftest: PathBuf,
+
+    /// A directory with the libfabric.so.1 that fi_pingpong is to load [default: its own]
+    #[arg(long, value_name = "DIR", env = "LIBFABRIC_DIR", help_heading = "Programs")]
+    libfabric: Option<PathBuf>,
+
+    /// Run the rdma rows between two Soft-RoCE guests, and include them by default
+    #[arg(long, help_heading = "RDMA", conflicts_with_all = ["listen", "connect"])]
+    lab: bool,
+
+    /// The RDMA device [default: each program's choice]
+    #[arg(long, value_name = "NAME", help_heading = "RDMA")]
+    device: Option<String>,
+
+    /// The entry of its GID table [default: each program's choice]
+    #[arg(long, value_name = "N", help_heading = "RDMA")]
+    gid_index: Option<u8>,
+
+    /// Be the far end of the rdma rows for one client, whoever that is
+    #[arg(long, value_name = "IP:PORT", help_heading = "RDMA", conflicts_with = "connect")]
+    listen: Option<SocketAddr>,
+
+    /// Run the rdma rows against that far end [default: both ends on this host]
+    #[arg(long, value_name = "IP:PORT", help_heading = "RDMA")]
+    connect: Option<SocketAddr>,
+}
+
+fn main() -> ExitCode {
+    run(&Options::parse()).unwrap_or_else(|error| {
+        eprintln!("compare: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(options: &Options) -> Result<ExitCode> {
+    let all = rows::all();
+    if options.list {
+        for Row { name, work, peer, target, .. } in &all {
+            println!("{name:24} {work}, against {peer}: {target}");
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    if let Some(address) = options.listen {
+        return remote::serve(address, &all, options).map(|()| ExitCode::SUCCESS);
+    }
+    let mut rows = options.select(&all)?;
+    let samples = match &options.from {
+        Some(path) => {
+            let text = fs::read_to_string(path).map_err(|why| format!("{path:?}: {why}"))?;
+            let samples = text.lines().map(serde_json::from_str::<Samples>);
+            let samples = samples.collect::<serde_json::Result<Vec<_>>>()?;
+            rows.retain(|row| samples.iter().any(|each| each.row == row.name));
+            samples
+        }
+        None => measure(&rows, options)?,
+    };
+
+    let latest = |row: &Row| samples.iter().rfind(|each| each.row == row.name);
+    let summaries: Vec<_> = rows.iter().filter_map(|row| Summary::new(row, latest(row)?)).collect();
+    if !options.json {
+        summary::print_table(&summaries);
+    }
+    if let Some(path) = &options.plot {
+        fs::write(path, plot::to_svg(&summaries)?).map_err(|why| format!("{path:?}: {why}"))?;
+    }
+    rows.retain(|row| summaries.iter().all(|summary| summary.row.name != row.name));
+    if rows.is_empty() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let names: Vec<_> = rows.iter().map(|row| row.name.as_str()).collect();
+    Err(format!("no result for {}", names.join(", ")).into())
+}
+
+fn measure(rows: &[&Row], options: &Options) -> Result<Vec<Samples>> {
+    let (in_lab, here): (Vec<&Row>, Vec<_>) =
+        rows.iter().partition(|row| options.lab && row.needs_rdma());
+    let mut runner = Runner::new(options)?;
+    let mut samples = Vec::new();
+    let mut keep = |each: Samples| {
+        if options.json {
+            println!("{}", serde_json::to_string(&each).expect("it has only names and numbers"));
+        }
+        samples.push(each);
+    };
+    for row in here {
+        match runner.run(row) {
+            Ok(each) => keep(each),
+            Err(error) => eprintln!("compare: cannot run {}: {error}", row.name),
+        }
+    }
+    if !in_lab.is_empty()
+        && let Err(error) = lab::run(&in_lab, options, keep)
+    {
+        eprintln!("compare: cannot run the lab: {error}");
+    }
+    Ok(samples)
+}
+
+impl Options {
+    fn select<'a>(&self, all: &'a [Row]) -> Result<Vec<&'a Row>> {
+        // A whole name stands for that row alone.
+        let picks = |word: &String, row: &Row| match all.iter().any(|row| row.name == *word) {
+            true => row.name == *word,
+            false => row.name.starts_with(word),
+        };
+        if let Some(word) = self.rows.iter().find(|word| !all.iter().any(|row| picks(word, row))) {
+            return Err(format!("no row begins with {word:?}; see --list").into());
+        }
+        let chosen = |row: &&Row| match self.connect {
+            _ if !self.rows.is_empty() => self.rows.iter().any(|word| picks(word, row)),
+            Some(_) => row.needs_rdma(),
+            None => self.lab || self.from.is_some() || !row.needs_rdma(),
+        };
+        Ok(all.iter().filter(chosen).collect())
+    }
+
+    /// The client's core and the listener's.
+    fn cores(&self) -> Result<[usize; 2]> {
+        let allowed = core_affinity::get_core_ids().unwrap_or_default();
+        let usual: Vec<_> = allowed.iter().map(|core| core.id).take(2).collect();
+        match if self.cores.is_empty() { &usual[..] } else { &self.cores } {
+            &[client, listener] if client != listener => Ok([client, listener]),
+            _ => Err("two different cores are needed".into()),
+        }
+    }
+}
