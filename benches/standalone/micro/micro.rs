@@ -5,12 +5,16 @@
 
 #![allow(dead_code, unused_imports, reason = "each file has more than is measured")]
 
+extern crate self as verbline_transport;
+
 #[path = "../../../transport/src/soft/shm/bell.rs"]
 mod bell;
 #[path = "../../../transport/src/queue/context.rs"]
 mod context;
 #[path = "../../../transport/src/copy.rs"]
 mod copy;
+#[path = "../../../transport/src/hint.rs"]
+mod hint;
 #[path = "../../../transport/src/soft/shm/ring.rs"]
 mod ring;
 #[path = "../../../src/proto/topic.rs"]
@@ -31,6 +35,7 @@ use std::sync::atomic;
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
 use context::{Context, ContextTable, Kind};
+use hint::unusually;
 use ring::{Reader, Ring, Writer};
 use wire::packet::{Flow, Frame, FrameKind, PacketHeader, Token};
 

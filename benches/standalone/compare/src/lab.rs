@@ -1,6 +1,6 @@
 //! Runs the RDMA rows on Soft-RoCE, with this program on each of the lab's two guests.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -12,7 +12,11 @@ use crate::{Options, Result, programs};
 const LENGTH: f64 = 0.002;
 const PORT: u16 = 7470;
 
-pub fn run(rows: &[&Row], options: &Options, mut keep: impl FnMut(Samples)) -> Result<()> {
+pub fn run(
+    rows: &[&Row],
+    options: &Options,
+    mut keep: impl FnMut(&Row, Samples) -> io::Result<()>,
+) -> Result<()> {
     let names: Vec<_> = rows.iter().map(|row| row.name.as_str()).collect();
     let (program, verbline) = (std::env::current_exe()?, programs::verbline(options)?);
     let [program, verbline, ucx] =
@@ -20,7 +24,7 @@ pub fn run(rows: &[&Row], options: &Options, mut keep: impl FnMut(Samples)) -> R
     let (rounds, length) = (options.rounds, LENGTH * options.length);
     let common = format!(
         "{program} --verbline {verbline} --ucx-perftest {ucx} --device rxe0 --gid-index 1 \
-         --rounds {rounds} --length {length} --json {}",
+         --rounds {rounds} --length {length} --json - {}",
         names.join(" ")
     );
     let script = format!(
@@ -33,8 +37,12 @@ pub fn run(rows: &[&Row], options: &Options, mut keep: impl FnMut(Samples)) -> R
     let mut lab = lab.stdout(Stdio::piped()).spawn()?;
     for line in BufReader::new(lab.stdout.take().ok_or("no pipe")?).lines().map_while(|it| it.ok())
     {
-        match line.strip_prefix("[1] ").and_then(|json| serde_json::from_str(json).ok()) {
-            Some(samples) => keep(samples),
+        let samples = line.strip_prefix("[1] ").and_then(|json| serde_json::from_str(json).ok());
+        let with_row = |samples: Samples| {
+            rows.iter().find(|row| row.name == samples.row).map(|row| (row, samples))
+        };
+        match samples.and_then(with_row) {
+            Some((row, samples)) => keep(row, samples)?,
             None => eprintln!("{line}"),
         }
     }

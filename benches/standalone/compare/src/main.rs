@@ -13,9 +13,10 @@ mod rounds;
 mod rows;
 mod summary;
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -28,7 +29,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Runs Verbline and its peers in alternating rounds, and prints the median ratios.
 ///
-/// A row that cannot be run is named on stderr, and the exit status is then 1. A missed target is
+/// A row that cannot be run is named with the reason, and the exit status is then 1. A missed target is
 /// a result, not a failure.
 #[derive(Parser)]
 #[command(name = "benches/compare", bin_name = "benches/compare")]
@@ -57,13 +58,13 @@ struct Options {
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 
-    /// Print every run's figure, a line of JSON for each row, instead of the table
-    #[arg(long)]
-    json: bool,
-
-    /// Run nothing, and report on what --json wrote; a later line for a row replaces an earlier
+    /// Write a line of JSON for each row, with every run's figure; `-` prints it instead of the table
     #[arg(long, value_name = "FILE")]
-    from: Option<PathBuf>,
+    json: Option<PathBuf>,
+
+    /// Run nothing, and report on what --json wrote; if repeated, a later file's row counts
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    from: Vec<PathBuf>,
 
     /// The verbline to run [default: a release build of this tree]
     #[arg(long, value_name = "FILE", env = "VERBLINE", help_heading = "Programs")]
@@ -118,56 +119,71 @@ fn run(options: &Options) -> Result<ExitCode> {
         return remote::serve(address, &all, options).map(|()| ExitCode::SUCCESS);
     }
     let mut rows = options.select(&all)?;
-    let samples = match &options.from {
-        Some(path) => {
-            let text = fs::read_to_string(path).map_err(|why| format!("{path:?}: {why}"))?;
-            let samples = text.lines().map(serde_json::from_str::<Samples>);
-            let samples = samples.collect::<serde_json::Result<Vec<_>>>()?;
-            rows.retain(|row| samples.iter().any(|each| each.row == row.name));
-            samples
-        }
-        None => measure(&rows, options)?,
-    };
+    let mut samples = Vec::new();
+    for path in &options.from {
+        samples.extend(read_samples(path).map_err(|why| format!("{path:?}: {why}"))?);
+    }
+    if options.from.is_empty() {
+        samples = measure(&rows, options)?;
+    } else if options.rows.is_empty() {
+        rows.retain(|row| samples.iter().any(|each| each.row == row.name));
+    }
 
-    let latest = |row: &Row| samples.iter().rfind(|each| each.row == row.name);
-    let summaries: Vec<_> = rows.iter().filter_map(|row| Summary::new(row, latest(row)?)).collect();
-    if !options.json {
+    let (mut summaries, mut failures) = (Vec::new(), Vec::new());
+    for row in rows {
+        let latest = samples.iter().rfind(|each| each.row == row.name);
+        match latest.and_then(|samples| Summary::new(row, samples)) {
+            Some(summary) => summaries.push(summary),
+            None => failures.push((row, latest.and_then(|samples| samples.error.as_deref()))),
+        }
+    }
+    if !options.prints_json() {
         summary::print_table(&summaries);
+        for (row, error) in &failures {
+            println!("- {}: **not measured**: {}", row.name, error.unwrap_or("it has no samples"));
+        }
     }
     if let Some(path) = &options.plot {
         fs::write(path, plot::to_svg(&summaries)?).map_err(|why| format!("{path:?}: {why}"))?;
     }
-    rows.retain(|row| summaries.iter().all(|summary| summary.row.name != row.name));
-    if rows.is_empty() {
-        return Ok(ExitCode::SUCCESS);
-    }
-    let names: Vec<_> = rows.iter().map(|row| row.name.as_str()).collect();
-    Err(format!("no result for {}", names.join(", ")).into())
+    Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn read_samples(path: &Path) -> Result<Vec<Samples>> {
+    fs::read_to_string(path)?.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
 }
 
 fn measure(rows: &[&Row], options: &Options) -> Result<Vec<Samples>> {
-    let (in_lab, here): (Vec<&Row>, Vec<_>) =
-        rows.iter().partition(|row| options.lab && row.needs_rdma());
-    let mut runner = Runner::new(options)?;
-    let mut samples = Vec::new();
-    let mut keep = |each: Samples| {
-        if options.json {
-            println!("{}", serde_json::to_string(&each).expect("it has only names and numbers"));
-        }
-        samples.push(each);
+    let mut json: Box<dyn Write> = match &options.json {
+        Some(_) if options.prints_json() => Box::new(io::stdout()),
+        Some(path) => Box::new(File::create(path).map_err(|why| format!("{path:?}: {why}"))?),
+        None => Box::new(io::sink()),
     };
-    for row in here {
-        match runner.run(row) {
-            Ok(each) => keep(each),
-            Err(error) => eprintln!("compare: cannot run {}: {error}", row.name),
+    let mut all = Vec::new();
+    let mut keep = |row: &Row, samples: Samples| {
+        if let Some(error) = &samples.error {
+            eprintln!("compare: cannot run {}: {error}", row.name);
+        }
+        writeln!(json, "{}", summary::to_json(row, &samples)).map(|()| all.push(samples))
+    };
+
+    // All is built first, so that a missing peer is known at once and no build warms the cores.
+    let (mut here, mut in_lab) = (Vec::new(), Vec::new());
+    for &row in rows {
+        match row.probes().try_for_each(|probe| probe.program(options).map(drop)) {
+            Err(error) => keep(row, Samples::failed(row, error))?,
+            Ok(()) if options.lab && row.needs_rdma() => in_lab.push(row),
+            Ok(()) => here.push(row),
         }
     }
-    if !in_lab.is_empty()
-        && let Err(error) = lab::run(&in_lab, options, keep)
-    {
-        eprintln!("compare: cannot run the lab: {error}");
+    let mut runner = Runner::new(options)?;
+    for row in here {
+        keep(row, runner.run(row).unwrap_or_else(|error| Samples::failed(row, error)))?;
     }
-    Ok(samples)
+    if !in_lab.is_empty() {
+        lab::run(&in_lab, options, keep)?;
+    }
+    Ok(all)
 }
 
 impl Options {
@@ -183,9 +199,13 @@ impl Options {
         let chosen = |row: &&Row| match self.connect {
             _ if !self.rows.is_empty() => self.rows.iter().any(|word| picks(word, row)),
             Some(_) => row.needs_rdma(),
-            None => self.lab || self.from.is_some() || !row.needs_rdma(),
+            None => self.lab || !self.from.is_empty() || !row.needs_rdma(),
         };
         Ok(all.iter().filter(chosen).collect())
+    }
+
+    fn prints_json(&self) -> bool {
+        self.json.as_deref() == Some(Path::new("-"))
     }
 
     /// The client's core and the listener's.

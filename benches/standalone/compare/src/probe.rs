@@ -1,6 +1,7 @@
 //! One run of one program: its command lines, and the figure in what it prints.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
@@ -15,6 +16,7 @@ pub struct Probe {
     /// More of the same, which depart from the program's defaults.
     pub tuning: String,
     pub size: usize,
+    /// Messages, or for tarpc milliseconds.
     pub count: u64,
     pub figure: Figure,
 }
@@ -26,12 +28,14 @@ pub enum Tool {
     Libfabric,
     Perftest(&'static str),
     Peers,
+    /// One run measures all its contenders. These are the RPC and the transport of one.
+    Tarpc(&'static str, &'static str),
     Scale,
     Callgrind,
     Constant(u32),
 }
 
-/// In nanoseconds, messages or bytes a second, bytes or instructions.
+/// In nanoseconds, messages or bytes a second, bytes, or a count.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Figure {
     Median,
@@ -42,6 +46,8 @@ pub enum Figure {
     Setup,
     Resident,
     Instructions,
+    /// Each leaves the library, for the adapter or for the kernel.
+    PostsAndSystemCalls,
 }
 
 impl Figure {
@@ -66,6 +72,22 @@ impl Probe {
         matches!(self.tool, Tool::Verbline | Tool::Ucx | Tool::Libfabric | Tool::Perftest(_))
     }
 
+    /// Finds it, or builds it.
+    pub fn program(&self, options: &Options) -> Result<PathBuf> {
+        use programs::installed;
+        match self.tool {
+            Tool::Verbline => programs::verbline(options),
+            Tool::Ucx => installed(&options.ucx_perftest, "install UCX, or set UCX_PERFTEST"),
+            Tool::Libfabric => installed("fi_pingpong", "install libfabric-bin"),
+            Tool::Perftest(name) => installed(name, "install perftest"),
+            Tool::Peers => programs::peers(),
+            Tool::Tarpc(..) => programs::tarpc(),
+            Tool::Scale => programs::scale(),
+            Tool::Callgrind => Ok(programs::root().join("benches/instructions")),
+            Tool::Constant(_) => Ok("true".into()),
+        }
+    }
+
     /// Each side is pinned to its core, and they meet at `address`.
     pub fn command(&self, side: Side, address: SocketAddr, options: &Options) -> Result<Command> {
         let cores = options.cores()?;
@@ -78,49 +100,43 @@ impl Probe {
             let gid = options.gid_index.iter().map(|index| format!(" {}{index}", flags[1]));
             device.chain(gid).filter(|_| self.uses_rdma()).collect::<String>()
         };
-        let pinned = |program: &str| {
-            let mut command = Command::new("taskset");
-            command.args(["-c", &core.to_string(), program]);
-            command
-        };
+        let program = self.program(options)?;
+        let mut command = Command::new(&program);
+        if matches!(self.tool, Tool::Libfabric | Tool::Perftest(_)) {
+            command = Command::new("taskset");
+            command.args(["-c", &core.to_string()]).arg(program);
+        }
 
-        let (mut command, more) = match self.tool {
+        let more = match self.tool {
             Tool::Verbline => {
-                let mut command = Command::new(programs::verbline(options)?);
                 command.arg("bench");
                 let role = if side == Side::Client { "connect" } else { "listen" };
                 let open = if address.ip().is_loopback() { "" } else { "--no-auth" };
                 let device = on_rdma(["--device ", "--gid-index "], "");
                 let run = format!("--size {size} --count {count} --cores {core} --json");
-                (command, format!("{run} --{role} {address} {open}{device}"))
+                format!("{run} --{role} {address} {open}{device}")
             }
             Tool::Ucx => {
                 let device = on_rdma(["UCX_NET_DEVICES=", "UCX_IB_GID_INDEX="], ":1");
                 let six = if matches!(address.ip(), IpAddr::V6(_)) { "-6" } else { "" };
                 let run = format!("-s {size} -n {count} -w {} -c {core}", count / 5);
-                (
-                    Command::new(&options.ucx_perftest),
-                    format!("{run} -p {port} {six} {host}{device}"),
-                )
+                format!("{run} -p {port} {six} {host}{device}")
             }
             Tool::Libfabric => {
-                let mut command = pinned("fi_pingpong");
                 command.envs(options.libfabric.iter().map(|path| ("LD_LIBRARY_PATH", path)));
                 let flag = if side == Side::Client { "-P" } else { "-B" };
-                (command, format!("-S {size} -I {count} {flag} {port} {host}"))
+                format!("-S {size} -I {count} {flag} {port} {host}")
             }
-            Tool::Perftest(name) => {
+            Tool::Perftest(_) => {
                 let device = on_rdma(["-d ", "-x "], "");
-                (pinned(name), format!("-F -s {size} -n {count} -p {port}{device} {host}"))
+                format!("-F -s {size} -n {count} -p {port}{device} {host}")
             }
-            Tool::Peers => {
-                (Command::new(programs::peers()?), format!("{count} {} {}", cores[0], cores[1]))
+            Tool::Peers => format!("{count} {} {}", cores[0], cores[1]),
+            Tool::Tarpc(..) => {
+                format!("--rounds 1 --millis {count} --cores {},{} --json", cores[0], cores[1])
             }
-            Tool::Scale => (Command::new(programs::scale()?), String::new()),
-            Tool::Callgrind => {
-                (Command::new(programs::root().join("benches/instructions")), "--json".into())
-            }
-            Tool::Constant(_) => return Err("a constant has no command".into()),
+            Tool::Callgrind => "--json".into(),
+            Tool::Scale | Tool::Constant(_) => String::new(),
         };
 
         // Verbline runs with its defaults, and UCX warns of a variable that it does not know.
@@ -159,7 +175,14 @@ impl Probe {
                 output.lines().rfind(|line| line.split_whitespace().next() == Some(first))?;
             line.split_whitespace().nth(index)?.parse::<f64>().ok()
         };
-        let json = output.lines().rev().find_map(|line| serde_json::from_str::<Value>(line).ok());
+        let mut lines = output.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let json = lines.rfind(|line| match self.tool {
+            Tool::Tarpc(rpc, transport) => {
+                let in_flight = if self.figure == Figure::Rate { 64 } else { 1 };
+                line["rpc"] == rpc && line["transport"] == transport && line["window"] == in_flight
+            }
+            _ => true,
+        });
         let field = |name: &str| json.as_ref()?[name].as_f64();
         Some(match (self.tool, self.figure) {
             (Tool::Ucx, Figure::Median) => column("Final:", 2)? * 1e3,
@@ -177,6 +200,7 @@ impl Probe {
             (_, Figure::Setup) => field("setup_ns")?,
             (_, Figure::Resident) => field("resident_bytes")?,
             (_, Figure::Instructions) => field("instructions")?,
+            (_, Figure::PostsAndSystemCalls) => field("posts")? + field("system_calls")?,
         })
     }
 }

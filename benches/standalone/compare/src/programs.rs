@@ -1,4 +1,4 @@
-//! The programs that come from this tree. Each is built when a row first needs it.
+//! Finds the programs. One that comes from this tree is built when a row first needs it.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -10,9 +10,22 @@ use crate::{Options, Result};
 
 type Built = OnceLock<std::result::Result<PathBuf, String>>;
 
-pub fn root() -> &'static Path {
-    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-    here.ancestors().nth(3).expect("this package is benches/standalone/compare")
+/// Read when it runs, since a target directory can be shared between checkouts.
+pub fn root() -> PathBuf {
+    let here = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&here).ancestors().nth(3).unwrap_or(Path::new(".")).into()
+}
+
+/// A peer's program, by its path or on `PATH`.
+pub fn installed(program: impl AsRef<Path>, remedy: &str) -> Result<PathBuf> {
+    let program = program.as_ref();
+    let found = match program.components().count() {
+        1 => std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .map(|directory| directory.join(program))
+            .find(|path| path.is_file()),
+        _ => program.is_file().then(|| program.into()),
+    };
+    Ok(found.ok_or_else(|| format!("cannot find {}; {remedy}", program.display()))?)
 }
 
 pub fn verbline(options: &Options) -> Result<PathBuf> {
@@ -25,10 +38,14 @@ pub fn peers() -> Result<PathBuf> {
     release(&BUILT, "benches/standalone", "--bin peers", Some("standalone"))
 }
 
-/// In a directory of its own, since it would replace `verbline` with one that has the simulator.
+pub fn tarpc() -> Result<PathBuf> {
+    static BUILT: Built = Built::new();
+    release(&BUILT, "", "--package example-tarpc --bin versus", None)
+}
+
 pub fn scale() -> Result<PathBuf> {
     static BUILT: Built = Built::new();
-    release(&BUILT, "", "--bench scale", Some("scale"))
+    release(&BUILT, "", "--example scale", None)
 }
 
 fn release(built: &Built, workspace: &str, target: &str, apart: Option<&str>) -> Result<PathBuf> {

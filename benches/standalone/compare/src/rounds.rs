@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,20 +13,28 @@ use crate::rows::{self, Row};
 use crate::summary::show;
 use crate::{Options, Result};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Samples {
     pub row: String,
     /// For each round, a figure for each of the row's probes.
     pub rounds: Vec<Vec<f64>>,
     /// How far apart the cores were in each round, as the nanoseconds that a cache line took.
     pub cache_line: Vec<f64>,
+    /// Why there are no rounds.
+    pub error: Option<String>,
+}
+
+impl Samples {
+    pub fn failed(row: &Row, error: impl ToString) -> Self {
+        Self { row: row.name.clone(), error: Some(error.to_string()), ..Self::default() }
+    }
 }
 
 pub struct Runner<'a> {
     options: &'a Options,
     far_end: Option<FarEnd>,
-    /// By round and arguments. These runs are long, and one of `scale` serves three rows.
-    kept_outputs: HashMap<(u16, String), String>,
+    /// By round and command. These runs are long, and each serves several rows.
+    kept_outputs: HashMap<(u16, PathBuf, String), String>,
 }
 
 impl<'a> Runner<'a> {
@@ -37,10 +46,12 @@ impl<'a> Runner<'a> {
 
     pub fn run(&mut self, row: &Row) -> Result<Samples> {
         let probes: Vec<_> = row.probes().collect();
-        let mut samples = Samples { row: row.name.clone(), rounds: vec![], cache_line: vec![] };
+        let mut samples = Samples { row: row.name.clone(), ..Samples::default() };
         for round in 0..self.options.rounds {
-            if row.ours.arguments.contains("--transport shm") {
-                let floor = rows::peers("cache-line", 50_000);
+            // The floor is only background, so a row does not fail for want of it.
+            let floor = rows::peers("cache-line", 50_000);
+            if row.ours.arguments.contains("--transport shm") && floor.program(self.options).is_ok()
+            {
                 samples.cache_line.push(floor.read(&self.run_alone(&floor)?)?);
             }
             let mut figures = vec![0.0; probes.len()];
@@ -70,10 +81,10 @@ impl<'a> Runner<'a> {
         };
         let output = match (probe.tool, &mut self.far_end) {
             (Tool::Constant(value), _) => return Ok(value.into()),
-            (Tool::Scale | Tool::Callgrind, _) => {
+            (Tool::Scale | Tool::Tarpc(..) | Tool::Callgrind, _) => {
                 // A count of instructions is the same in every round.
-                let round = if probe.tool == Tool::Scale { round } else { 0 };
-                let key = (round, probe.arguments.clone());
+                let round = if probe.tool == Tool::Callgrind { 0 } else { round };
+                let key = (round, probe.program(options)?, probe.arguments.clone());
                 if !self.kept_outputs.contains_key(&key) {
                     self.kept_outputs.insert(key.clone(), self.run_alone(probe)?);
                 }

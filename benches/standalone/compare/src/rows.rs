@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 use crate::probe::{Figure, Probe, Tool};
 
 const MIB: usize = 1 << 20;
@@ -19,10 +21,12 @@ pub struct Row {
 }
 
 /// For our figure over the peer's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
+    #[serde(untagged)]
     None,
 }
 
@@ -73,7 +77,7 @@ impl Row {
 
 /// Counts are for runs of a few tenths of a second.
 pub fn all() -> Vec<Row> {
-    let groups = [shared_memory(), tcp(), instructions(), idle(), layers(), scale()];
+    let groups = [shared_memory(), tcp(), tarpc(), lone_message(), idle(), layers(), scale()];
     groups.into_iter().chain(["rc", "ud"].map(rdma)).flatten().collect()
 }
 
@@ -107,7 +111,8 @@ fn shared_memory() -> Vec<Row> {
             .against("UCX ucp_am_lat", ucx("sm", "ucp_am_lat", 32, 500_000, Median))
             .at_most(0.95),
         Row::new("shm-libfabric", "shm, 32 B, mean", shm("latency", 32, 500_000, Mean))
-            .against("libfabric fi_pingpong", libfabric),
+            .against("libfabric fi_pingpong", libfabric)
+            .at_most(1.0),
         Row::new("shm-floor", "shm, 32 B, p50", shm_latency(""))
             .against("a bare cache line", peers("cache-line", 500_000)),
         against_ucx_rate(Row::new(
@@ -155,10 +160,41 @@ fn tcp() -> Vec<Row> {
     ]
 }
 
-fn instructions() -> Vec<Row> {
-    let count = |tool| Probe::new(tool, String::new(), 32, 0, Figure::Instructions);
-    let row = Row::new("instructions", "instructions above the device", count(Tool::Callgrind));
-    vec![row.against("400", count(Tool::Constant(400))).at_most(1.0)]
+fn tarpc() -> Vec<Row> {
+    let rows = |name: &str, title: &str, (rpc, transport), targets: [Target; 2]| {
+        let probe = |tool, figure| Probe::new(tool, String::new(), 32, 200, figure);
+        let row = |aspect, words, figure, target| {
+            let ours = probe(Tool::Tarpc(rpc, transport), figure);
+            let row = Row::new(format!("{name}-{aspect}"), format!("{title}, {words}"), ours);
+            Row { target, ..row }
+                .against("tarpc on TCP", probe(Tool::Tarpc("tarpc", "tcp"), figure))
+        };
+        [
+            row("latency", "32 B, p50", Figure::Median, targets[0]),
+            row("rate", "64 in flight", Figure::Rate, targets[1]),
+        ]
+    };
+    let far_ahead = [Target::AtMost(0.333), Target::AtLeast(5.0)];
+    let no_slower = [Target::AtMost(1.0), Target::AtLeast(1.0)];
+    let groups = [
+        rows("async-shm", "async RPC, shm", ("verbline", "shm"), far_ahead),
+        rows("async-tcp", "async RPC, TCP", ("verbline", "tcp"), no_slower),
+        rows("async-tarpc", "tarpc on shm", ("tarpc", "verbline-shm"), [Target::None; 2]),
+    ];
+    groups.into_iter().flatten().collect()
+}
+
+fn lone_message() -> Vec<Row> {
+    let row = |name, words, limit: u32, figure| {
+        let count = |tool| Probe::new(tool, String::new(), 32, 0, figure);
+        Row::new(format!("lone-{name}"), format!("one message, {words}"), count(Tool::Callgrind))
+            .against(&format!("a limit of {limit}"), count(Tool::Constant(limit)))
+            .at_most(1.0)
+    };
+    vec![
+        row("instructions", "instructions", 400, Figure::Instructions),
+        row("posts", "posts + system calls", 1, Figure::PostsAndSystemCalls),
+    ]
 }
 
 fn idle() -> Vec<Row> {
@@ -200,7 +236,7 @@ fn scale() -> Vec<Row> {
             linear("setup", "set-up of", Figure::Setup),
             linear("growth", "memory of", Figure::Resident),
             Row { target: Target::AtMost(1.0), ..linear("memory", "memory of", Figure::Resident) }
-                .against("16 KiB", allowance),
+                .against("a limit of 16 KiB", allowance),
         ]
     };
     let cases = [

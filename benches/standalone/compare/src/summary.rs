@@ -1,5 +1,7 @@
 //! The ratios of a row's rounds, and the table of them, in Markdown.
 
+use serde_json::{Value, json};
+
 use crate::probe::Figure;
 use crate::rounds::Samples;
 use crate::rows::{Row, Target};
@@ -50,6 +52,22 @@ impl<'a> Summary<'a> {
         }
     }
 
+    fn to_json(&self) -> Value {
+        let Row { work, peer, target, .. } = self.row;
+        json!({
+            "work": work,
+            "against": peer,
+            "tuning": self.tuned.map(|(tuning, _)| tuning),
+            "verbline": self.ours,
+            "other": self.theirs,
+            "ratio": self.ratio,
+            "lowest": self.lowest,
+            "highest": self.highest,
+            "target": target,
+            "met": self.meets_target(),
+        })
+    }
+
     fn cells(&self) -> [String; 9] {
         let Row { name, work, peer, ours, target, .. } = self.row;
         let verdict = |met| format!("{target}: {}", if met { "met" } else { "**missed**" });
@@ -65,6 +83,13 @@ impl<'a> Summary<'a> {
             self.cache_line.map(|nanos| show(Figure::Median, nanos)).unwrap_or_default(),
         ]
     }
+}
+
+/// The samples, which `--from` reads back, with their summary.
+pub fn to_json(row: &Row, samples: &Samples) -> Value {
+    let mut line = json!(samples);
+    line["summary"] = json!(Summary::new(row, samples).as_ref().map(Summary::to_json));
+    line
 }
 
 /// How many times better than its peer a ratio makes Verbline.
@@ -101,6 +126,7 @@ pub fn print_table(summaries: &[Summary<'_>]) {
 pub fn show(figure: Figure, mut value: f64) -> String {
     let (step, units) = match figure {
         Figure::Instructions => return format!("{value:.0}"),
+        Figure::PostsAndSystemCalls => return digits(value),
         Figure::Rate => (1000.0, ["/s", "k/s", "M/s", "G/s"]),
         Figure::Bandwidth => (1024.0, ["B/s", "KiB/s", "MiB/s", "GiB/s"]),
         Figure::Resident => (1024.0, ["B", "KiB", "MiB", "GiB"]),
@@ -133,7 +159,7 @@ mod tests {
         let rows = crate::rows::all();
         let row = rows.iter().find(|row| row.name == "shm-rate").unwrap();
         let rounds = vec![vec![60.0, 10.0, 20.0], vec![10.0, 2.0, 5.0], vec![90.0, 9.0, 10.0]];
-        let samples = Samples { row: row.name.clone(), rounds, cache_line: Vec::new() };
+        let samples = Samples { row: row.name.clone(), rounds, ..Samples::default() };
         let summary = Summary::new(row, &samples).unwrap();
         assert_eq!([summary.lowest, summary.ratio, summary.highest], [2.0, 3.0, 9.0]);
         assert_eq!(summary.tuned.map(|tuned| tuned.1), Some(6.0));

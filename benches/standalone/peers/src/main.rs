@@ -3,6 +3,7 @@
 //! `peers cache-line|eventfd|iceoryx2 ROUND_TRIPS CORE CORE` prints half the median round trip.
 
 mod floor;
+#[cfg(feature = "iceoryx2")]
 mod iceoryx;
 
 use std::error::Error;
@@ -35,6 +36,7 @@ fn main() -> Result<()> {
     let nanos = match kind.as_str() {
         "cache-line" => floor::cache_line(plan),
         "eventfd" => floor::eventfd(plan),
+        #[cfg(feature = "iceoryx2")]
         "iceoryx2" => iceoryx::publish_subscribe(plan),
         _ => Err(usage.into()),
     }?;

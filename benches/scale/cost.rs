@@ -42,7 +42,7 @@ struct Tally {
 }
 
 fn main() -> Result<()> {
-    let arguments: Vec<_> = env::args().skip(1).filter(|word| word != "--bench").collect();
+    let arguments: Vec<_> = env::args().skip(1).collect();
     let cost = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => return print_table(),
         ["dial", address, count] => return dial_on_shm(address, count.parse()?),
