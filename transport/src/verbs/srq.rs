@@ -54,6 +54,9 @@ impl Srq {
             )
         }
         .map_err(failed)?;
+        // libibverbs stores this only for an ordinary SRQ, and events would name no owner.
+        // SAFETY: the SRQ is alive. Only its events read this, and it has had no work to fail at.
+        unsafe { (*srq.as_ptr()).srq_context = srq_context };
         let mut number = 0;
         // SAFETY: the SRQ is alive, and of the type that has a number.
         unsafe { (xrc.get_srq_num)(srq.as_ptr(), &mut number) }.into_result().map_err(failed)?;

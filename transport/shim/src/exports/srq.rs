@@ -1,6 +1,7 @@
 //! SRQs and XRC domains.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
 use verbline_transport::device::{DeviceError, Result};
 use verbline_transport::verbs::abi::*;
@@ -70,7 +71,9 @@ pub extern "C" fn create_srq_ex(
             Some(IBV_SRQT_XRC) => return Err(missing()),
             Some(_) => return Err(DeviceError::unsupported(ACTION, "there is no tag matching")),
         };
-        create(&pd, given.srq_context, given.attr, domain_and_cq)
+        // rdma-core drops an XRC SRQ's user pointer, so a program must not count on it here.
+        let srq_context = if domain_and_cq.is_some() { null_mut() } else { given.srq_context };
+        create(&pd, srq_context, given.attr, domain_and_cq)
     })
 }
 

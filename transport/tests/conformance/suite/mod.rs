@@ -173,6 +173,7 @@ macro_rules! group {
         tests! { xrc, $setup:
             each_type_has_masks_of_its_own
             a_send_reaches_the_srq_that_it_names
+            an_event_of_an_srq_carries_its_context
             receives_complete_in_order_on_the_cq_of_their_srq
             several_connections_feed_one_srq
             a_vanished_srq_fails_both_qps

@@ -7,6 +7,7 @@ use super::rig::{HASTY, PATIENT, PSN, Rig, Route, all, bring_up, outcomes, set_s
 use super::states::{accepted, refused};
 
 const RECEIVER: EventContext = EventContext(0xabcd_0000_0000_0002);
+const SRQ: EventContext = EventContext(3);
 
 fn unconnected(rig: &Rig) -> (Qp, Qp) {
     assert!(rig.a.device.info().xrc, "the device has no XRC");
@@ -23,7 +24,7 @@ fn connection(rig: &Rig, retries: Retries) -> (Qp, Qp) {
 }
 
 fn numbered_srq(end: &End) -> (Srq, Target) {
-    let spec = SrqSpec { depth: DEPTH, xrc: true, context: EventContext(3) };
+    let spec = SrqSpec { depth: DEPTH, xrc: true, context: SRQ };
     let srq = end.factory.create_srq(&spec).unwrap();
     let target = Target::Srq(srq.number().expect("an XRC SRQ has a number"));
     (srq, target)
@@ -70,6 +71,17 @@ pub fn a_send_reaches_the_srq_that_it_names(rig: &mut Rig) {
     let sent = rig.at_a(3);
     assert_eq!(outcomes(&sent), all([2, 0, 1], Status::SUCCESS));
     assert!(sent.iter().all(|completion| completion.qp == sender.number()));
+}
+
+/// An XRC SRQ's events carry its context, although libibverbs does not store it.
+pub fn an_event_of_an_srq_carries_its_context(rig: &mut Rig) {
+    let (sender, _receiver) = connection(rig, PATIENT);
+    let (srq, target) = numbered_srq(&rig.b);
+    rig.b.receive_shared(&srq, 0..2, 8).unwrap();
+    srq.arm_limit(2).unwrap();
+    rig.a.send_to(&sender, target, 0, 8);
+    rig.at_b(1);
+    rig.await_event(EventKind::SrqLimitReached, SRQ);
 }
 
 /// A receive completes on its SRQ's own CQ, in the order sent to that SRQ. The sends complete in
@@ -229,7 +241,7 @@ pub fn a_long_backlog_for_an_unpolled_cq_holds_up_no_other(rig: &mut Rig) {
     const BURST: u64 = 25;
     const BACKLOG: u64 = ROUNDS * BURST;
     let (sender, _receiver) = connection(rig, PATIENT);
-    let spec = SrqSpec { depth: BACKLOG as u32, xrc: true, context: EventContext(3) };
+    let spec = SrqSpec { depth: BACKLOG as u32, xrc: true, context: SRQ };
     let idle = rig.b.factory.create_srq(&spec).unwrap();
     let to_idle = Target::Srq(idle.number().unwrap());
     let (busy, to_busy) = second_worker(rig);
