@@ -8,7 +8,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{BUFFER_LEN, DRAIN_MARKERS, POLL_BATCH, QpKind};
 use crate::block::Blocks;
-use crate::device::{DeviceError, DeviceInfo, Result};
+use crate::device::{DeviceError, DeviceInfo, QpType, Result};
 
 /// What a worker gets when nothing limits it.
 const AMPLE_PER_WORKER: usize = 256 << 20;
@@ -32,13 +32,6 @@ const TIGHT_PER_WORKER: usize = 64 << 20;
 pub(super) struct SendSlot {
     pub inline: u32,
     pub pinned: usize,
-}
-
-impl SendSlot {
-    pub const DATAGRAM: Self = Self { inline: 188, pinned: 256 };
-    /// RC and XRC slots have longer headers.
-    const NARROW: Self = Self { inline: 60, pinned: 256 };
-    const WIDE: Self = Self { inline: 188, pinned: 512 };
 }
 
 /// The pinned bytes that all of a node's pools, rings and transfers on one device may take.
@@ -190,10 +183,8 @@ impl Budget {
         let cq_room = device.max_cq_entries.saturating_sub(send_budget + DRAIN_MARKERS);
         let most = if device.pins_memory { (buffers / 2).min(8192) } else { 1 << 16 };
         let srq_depth = most.min(device.max_srq_depth).min(cq_room / QpKind::ALL.len() as u32);
-        let connected_slot =
-            if share < TIGHT_PER_WORKER { SendSlot::NARROW } else { SendSlot::WIDE };
-        let max_send_depth = device.max_qp_depth;
-        Plan { send_buffers, send_budget, srq_depth, max_send_depth, connected_slot }
+        let (max_send_depth, is_tight) = (device.max_qp_depth, share < TIGHT_PER_WORKER);
+        Plan { send_buffers, send_budget, srq_depth, max_send_depth, is_tight }
     }
 }
 
@@ -207,7 +198,7 @@ pub struct Plan {
     /// The most receives in each SRQ.
     pub srq_depth: u32,
     pub(super) max_send_depth: u32,
-    pub(super) connected_slot: SendSlot,
+    is_tight: bool,
 }
 
 impl Plan {
@@ -233,6 +224,18 @@ impl Plan {
             "its {what} hold {most} entries and Verbline needs {least}; choose another device"
         );
         Err(DeviceError::unsupported(format!("use {}", device.name), cause))
+    }
+
+    /// mlx5's headers take 68 bytes of a slot on UD, 196 on RC and 212 on XRC. One byte more than
+    /// fits doubles the ring.
+    pub(super) fn send_slot(&self, qp_type: QpType) -> SendSlot {
+        let (inline, pinned) = match qp_type {
+            QpType::Ud => (188, 256),
+            _ if !self.is_tight => (188, 512),
+            QpType::Rc => (60, 256),
+            QpType::XrcSend | QpType::XrcRecv => (44, 256),
+        };
+        SendSlot { inline, pinned }
     }
 
     pub(super) fn receive_room(&self) -> u32 {
@@ -337,12 +340,26 @@ mod tests {
             let _charges = [
                 budget.charge_ring(plan.cq_entries() + 1, CQ_ENTRY_BYTES, "a CQ"),
                 budget.charge_ring(2 * plan.srq_depth + 1, SRQ_SLOT_BYTES, "an SRQ"),
-                budget.charge_ring(128, plan.connected_slot.pinned, "a QP"),
+                budget.charge_ring(128, plan.send_slot(QpType::XrcSend).pinned, "a QP"),
                 buffers(plan.send_buffers),
                 buffers(2 * Plan::RECEIVE_SLACK),
             ]
             .map(Result::unwrap);
             assert!(budget.used().is_multiple_of(page_len));
+        }
+    }
+
+    #[test]
+    fn a_send_slot_is_charged_what_mlx5_pins_for_its_inline_size() {
+        // The segments are control, then an address or a memory window's, then on XRC the SRQ's.
+        let headers = [(QpType::Ud, 16 + 48), (QpType::Rc, 16 + 176), (QpType::XrcSend, 32 + 176)];
+        for limit in [Some(8 << 20), None] {
+            let plan = Budget::with_limit(&adapter(), limit, 1).unwrap().plan(&adapter());
+            for (qp_type, header) in headers {
+                let SendSlot { inline, pinned } = plan.send_slot(qp_type);
+                let request = header + size_of::<u32>() + inline as usize;
+                assert_eq!(request.next_power_of_two(), pinned, "{qp_type:?} under {limit:?}");
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use super::budget::{Budget, Charge, Plan, SRQ_SLOT_BYTES, SendSlot};
+use super::budget::{Budget, Charge, Plan, SRQ_SLOT_BYTES};
 use super::{Destination, QpKind};
 use crate::block::Blocks;
 use crate::device::{
@@ -139,8 +139,7 @@ impl Supplier {
         }
         let send_depth = if qp_type == QpType::Rc { RC_SEND_DEPTH } else { SHARED_SEND_DEPTH };
         let send_depth = send_depth.min(self.plan.max_send_depth);
-        let slot =
-            if qp_type == QpType::Ud { SendSlot::DATAGRAM } else { self.plan.connected_slot };
+        let slot = self.plan.send_slot(qp_type);
         let ring = self.budget.charge_ring(send_depth, slot.pinned, "a QP")?;
         let receives = srq.map_or(Receives::None, |srq| Receives::Shared(Arc::clone(&srq.inner)));
         let spec = QpSpec { qp_type, send_depth, receives, max_inline: slot.inline, context };
