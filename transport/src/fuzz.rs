@@ -18,11 +18,14 @@ fn write_header(input: &mut Input<'_>, prefix: &mut [u8]) -> [Gid; 2] {
         return [8, 24].map(|at| Gid(prefix[at..at + 16].try_into().unwrap()));
     }
     prefix[0] = input.pick(&[prefix[0], 0x60]);
-    let header = &mut prefix[20..];
+    let (before, header) = prefix.split_at_mut(20);
     (header[0], header[9], header[10], header[11]) = (0x45, 17, 0, 0);
     if input.any() {
         let checksum = !ones_complement_sum(header);
         header[10..12].copy_from_slice(&checksum.to_be_bytes());
+    } else {
+        // Soft-RoCE, which alone leaves the checksum out.
+        before.fill(0);
     }
     [12, 16].map(|at| IpAddr::from(<[u8; 4]>::try_from(&header[at..at + 4]).unwrap()).into())
 }
@@ -37,8 +40,7 @@ fn ones_complement_sum(header: &[u8]) -> u16 {
 /// Forty bytes can be a good header of both kinds, and nothing tells which was meant.
 fn is_ambiguous(prefix: &[u8]) -> bool {
     let header = &prefix[20..GRH_LEN];
-    let summed = ones_complement_sum(header) == u16::MAX || header[9..12] == [17, 0, 0];
-    prefix[0] >> 4 == 6 && header[0] == 0x45 && summed
+    prefix[0] >> 4 == 6 && header[0] == 0x45 && ones_complement_sum(header) == u16::MAX
 }
 
 fn grh(input: &mut Input<'_>) {

@@ -81,16 +81,14 @@ impl<'a> Datagram<'a> {
     }
 
     /// The garbage before an IPv4 header may look like IPv6, and an IPv6 source address may look
-    /// like the start of an IPv4 header, so a tie is settled by the checksum.
+    /// like the start of an IPv4 header, so a tie is settled by the checksum. Soft-RoCE may leave
+    /// that out, but puts zeroes before the header, so there is no tie.
     #[inline(always)]
     fn is_ipv4(&self) -> bool {
         const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
-        const UDP: u8 = 17;
         let header = &self.prefix[IPV4_HEADER..];
-        // Soft-RoCE leaves the checksum zero on traffic that stays within the host.
-        let unsummed = || header[10..12] == [0, 0] && header[9] == UDP;
         header[0] == VERSION_4_WITHOUT_OPTIONS
-            && (self.prefix[0] >> 4 != 6 || checksum_holds(header) || unsummed())
+            && (self.prefix[0] >> 4 != 6 || checksum_holds(header))
     }
 }
 
@@ -125,14 +123,11 @@ mod tests {
 
     proptest! {
         #[test]
-        fn an_ipv4_header_is_found_after_any_garbage(mut garbage: [u8; 20], summed: bool, v6: bool) {
+        fn an_ipv4_header_is_found_after_any_garbage(mut garbage: [u8; 20], v6: bool) {
             if v6 {
                 garbage[0] = 0x60;
             }
-            let mut bytes = [&garbage[..], &IPV4, b"hi"].concat();
-            if !summed {
-                bytes[30..32].fill(0);
-            }
+            let bytes = [&garbage[..], &IPV4, b"hi"].concat();
             let datagram = Datagram::new(&bytes, &WITH_GRH).unwrap();
             prop_assert_eq!(datagram.source().gid, gid("192.168.0.1"));
             prop_assert_eq!(datagram.destination(), gid("192.168.0.199"));
@@ -141,12 +136,21 @@ mod tests {
     }
 
     #[test]
+    fn an_ipv4_header_after_zeroes_needs_no_checksum() {
+        let mut bytes = [[0; 20], IPV4].concat();
+        bytes[30..32].fill(0);
+        assert_eq!(Datagram::new(&bytes, &WITH_GRH).unwrap().source().gid, gid("192.168.0.1"));
+    }
+
+    #[test]
     fn an_ipv6_source_that_resembles_an_ipv4_header_is_still_ipv6() {
-        let (source, destination) = (gid("2001:db8::4500:1"), gid("2001:db8::2"));
-        let start = [0x60, 0, 0, 0, 0, 2, 17, 64];
-        let bytes = [&start[..], &source.unwrap().0, &destination.unwrap().0].concat();
-        let datagram = Datagram::new(&bytes, &WITH_GRH).unwrap();
-        assert_eq!((datagram.source().gid, datagram.destination()), (source, destination));
+        let (source, start) = (gid("2001:db8::4500:1"), [0x60, 0, 0, 0, 0, 2, 17, 64]);
+        // The last two read as UDP with no checksum. One is a group of InfiniBand partition 0x11.
+        for destination in ["2001:db8::2", "2001:db8:11::2", "ff12:4001:8011::f01:101"].map(gid) {
+            let bytes = [&start[..], &source.unwrap().0, &destination.unwrap().0].concat();
+            let datagram = Datagram::new(&bytes, &WITH_GRH).unwrap();
+            assert_eq!((datagram.source().gid, datagram.destination()), (source, destination));
+        }
     }
 
     #[test]
