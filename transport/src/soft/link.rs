@@ -295,9 +295,9 @@ pub(crate) trait Links: Send + Sized + 'static {
     /// Whether a datagram to one QP has a tag too, and is "delivered" once it has left the port.
     const PACES_DATAGRAMS: bool = false;
 
-    /// Whether a verdict comes only once the receiving engine is polled. Such a link copies every
-    /// XRC payload during the send, and delivers it even if it is withdrawn or the links are
-    /// dropped, because the engine may complete it without a verdict.
+    /// Whether a verdict comes only once the receiving engine is polled. Such a link has copied
+    /// every XRC payload by the next announcement, and delivers it even if it is withdrawn or the
+    /// links are dropped, because the engine may complete it without a verdict.
     const WAITS_FOR_POLLS: bool = false;
 
     /// Whether each poll and each announcement is a system call, beside which chores cost nothing.

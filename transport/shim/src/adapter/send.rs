@@ -116,6 +116,9 @@ impl Adapter {
 }
 
 impl State {
+    /// # Safety
+    ///
+    /// As for [`Adapter::post_send`].
     unsafe fn post_send(&mut self, id: Id, request: &Request<'_>) -> Result<()> {
         let pd = self.admit(id, request)?;
         let qp = &self.qps[&id];

@@ -103,8 +103,12 @@ extern "C" fn ibv_query_qp(
     let found = qp.adapter().lock().query_qp(qp.id());
     or_errno(found.map(|(attributes, Shape { cap, signal_all, .. })| {
         cache_state(&qp, out.write(attributes).qp_state);
-        // SAFETY: the QP is alive, and these members never change.
-        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = unsafe { *qp.as_ptr() };
+        // SAFETY: the QP is alive, and these members never change. The rest, of which another
+        // thread may be writing `state`, are not read.
+        let (qp_context, send_cq, recv_cq, srq, qp_type) = unsafe {
+            let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *qp.as_ptr();
+            (qp_context, send_cq, recv_cq, srq, qp_type)
+        };
         let sq_sig_all = signal_all.into();
         made_with.write(ibv_qp_init_attr {
             qp_context,

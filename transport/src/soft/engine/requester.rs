@@ -180,8 +180,9 @@ impl<L: Links> Engine<L> {
                 let (tag, span, hint) =
                     (Tag { qp: slot, sequence }, send.payload.span(), &mut qp.hint);
                 let (links, groups) = (&mut self.links, &self.queues.groups);
-                // SAFETY: a payload that is the engine's own is inline or on XRC, and so is copied
-                // at once; the poster of any other keeps it unchanged until it is retired.
+                // SAFETY: an inline payload is copied at once. An adopted one stays in its box
+                // until its verdict or withdrawal, and the poster of any other keeps it unchanged
+                // until it is retired.
                 send.progress = unsafe {
                     match &send.payload {
                         Payload::Transfer(transfer) => {

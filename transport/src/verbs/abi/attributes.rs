@@ -48,7 +48,7 @@ structures! {
         phys_port_cnt: u8,
     }
 
-    /// Newer headers append members, which the exported `ibv_query_port` leaves alone.
+    /// The exported `ibv_query_port` fills it as far as `flags`. Newer headers append members.
     struct ibv_port_attr {
         state: u32,
         max_mtu: u32,
