@@ -6,13 +6,20 @@ use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::runtime::Handle;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use verbline::{ByteStream, HandlerError as Failure, Node, Peer};
 
 const NAME: &str = "vault.example";
+
+/// rustls deprecates ring for having no post-quantum key exchange. It is used here because it
+/// builds quickly; prefer `aws_lc_rs` in production.
+#[allow(deprecated)]
+fn provider() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
 
 /// Stands in for a certificate from your own authority.
 fn certify() -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Failure> {
@@ -23,7 +30,7 @@ fn certify() -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Failur
 /// Starts a server that echoes under TLS. Returns the way to it, and its certificate.
 fn start() -> Result<(Node, Peer, CertificateDer<'static>), Failure> {
     let (certificate, key) = certify()?;
-    let config = ServerConfig::builder_with_provider(ring::default_provider().into())
+    let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(vec![certificate.clone()], key)?;
@@ -49,7 +56,7 @@ async fn echo(
 ) -> Result<Vec<u8>, Failure> {
     let mut roots = RootCertStore::empty();
     roots.add(trusted)?;
-    let config = ClientConfig::builder_with_provider(ring::default_provider().into())
+    let config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
