@@ -11,6 +11,7 @@ mod failure;
 mod messaging;
 mod network;
 mod res;
+mod stdout;
 mod table;
 mod units;
 mod watch;

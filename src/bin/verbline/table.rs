@@ -4,13 +4,12 @@
 //! line, steer the terminal or reorder the text around it.
 
 use std::fmt::{self, Display, Write as _};
-use std::io;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::failure::{Failure, Result};
+use crate::stdout::write_all;
 
 /// Columns as wide as their widest cell. It displays as whole lines.
 #[derive(Default)]
@@ -93,21 +92,14 @@ pub fn print(text: impl Display) -> Result<()> {
 
 /// As [`print()`], and says whether the reader is still there.
 pub fn print_if_read(text: impl Display) -> Result<bool> {
-    let (text, stdout) = (text.to_string(), io::stdout());
-    let mut bytes = text.as_bytes();
-    while !bytes.is_empty() {
-        match rustix::io::write(&stdout, bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None),
-            Err(Errno::INTR) => {}
-            Err(Errno::PIPE | Errno::CONNRESET) => return Ok(false),
-            Err(error) => {
-                let remedy = "check where it is redirected";
-                return Err(Failure::new(format!("cannot write to stdout: {error}; {remedy}")));
-            }
+    match write_all(text.to_string().as_bytes()) {
+        Ok(()) => Ok(true),
+        Err(Errno::PIPE | Errno::CONNRESET) => Ok(false),
+        Err(error) => {
+            let remedy = "check where it is redirected";
+            Err(Failure::new(format!("cannot write to stdout: {error}; {remedy}")))
         }
     }
-    Ok(true)
 }
 
 #[cfg(test)]

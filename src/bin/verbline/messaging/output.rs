@@ -10,12 +10,13 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use super::endpoint::{Watch, await_any, readable};
 use super::stop::Stop;
 use crate::failure::{Failure, Result};
+use crate::stdout::write_all;
 
 pub struct Output {
     pub pending: Vec<u8>,
@@ -96,18 +97,4 @@ impl Output {
         }
         Ok(true)
     }
-}
-
-/// Bypasses the line buffer of `Stdout`, and copes with a descriptor that was left non-blocking.
-fn write_all(mut bytes: &[u8]) -> Result<(), Errno> {
-    let stdout = io::stdout();
-    while !bytes.is_empty() {
-        match rustix::io::write(&stdout, bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None),
-            Err(Errno::INTR) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }
