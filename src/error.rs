@@ -128,6 +128,10 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, format_args!("{name:?} is not a valid {what}: {why}"))
     }
 
+    pub(crate) fn already_served(method: &str) -> Self {
+        Self::new(ErrorKind::InvalidInput, format_args!("the method {method:?} is already served"))
+    }
+
     pub(crate) fn protocol(what: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Protocol, format_args!("the peer broke the protocol: {what}"))
     }
@@ -144,6 +148,15 @@ impl Error {
     /// A failed system call, while trying to do `action`.
     pub(crate) fn os(action: impl Into<String>, error: impl Into<std::io::Error>) -> Self {
         Self::device(DeviceError::os(action, error))
+    }
+
+    /// The system gives one reason, whether it is threads or room for a stack that it lacks.
+    pub(crate) fn no_thread(action: &str, error: io::Error) -> Self {
+        if error.kind() != io::ErrorKind::WouldBlock {
+            return Self::os(action, error);
+        }
+        let remedy = "raise `ulimit -u`, `ulimit -v` or the container's limit on processes";
+        Self::new(ErrorKind::Exhausted, format_args!("cannot {action}: {error}; {remedy}"))
     }
 
     pub(crate) fn prefixed(&self, prefix: impl fmt::Display) -> Self {

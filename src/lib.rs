@@ -25,14 +25,20 @@ mod admission;
 mod buffer;
 mod compat;
 mod control;
+mod datagram_address;
+mod device_event;
 pub mod doctor;
 mod environment;
 mod error;
 pub mod fabric;
 #[cfg(test)]
 mod fuzz;
+#[cfg(test)]
+mod golden;
+mod identity;
 pub mod inspect;
 mod key;
+mod kinds;
 mod metadata;
 pub mod metrics;
 mod node;
@@ -48,23 +54,30 @@ mod worker;
 pub use admission::Applicant;
 pub use buffer::Buffer;
 pub use bytes::Bytes;
-#[cfg(any(feature = "serde", feature = "tokio", feature = "tower"))]
-pub use compat::*;
-pub use control::mail::{ConnectionInfo, NodeId};
+#[cfg(feature = "serde")]
+pub use compat::TypedCall;
+#[cfg(feature = "tokio")]
+pub use compat::{Incoming, MessageSink, TokioWorker};
+pub use datagram_address::DatagramAddress;
+pub use device_event::{DeviceEvent, DeviceEventKind};
 pub use error::{Error, ErrorKind, Outcome, SendError};
+pub use identity::{ConnectionInfo, NodeId};
 pub use key::SharedKey;
+pub use kinds::{QpKind, Transport};
 pub use metadata::Metadata;
-pub use node::{Abandoned, Call, Gap, HandlerError, Message, Node, NodeBuilder, NodeEvent, Open};
-pub use node::{Listener, Notice};
-pub use node::{Operation, Peer, Publication, Publisher, Request, Responder, Stream, Subscribe};
-pub use node::{Subscription, Task, Update};
-pub use options::{CallOptions, Lag, SubscribeOptions};
+pub use metrics::stats::Stats;
+#[cfg(feature = "tokio")]
+pub use node::ByteStream;
+#[cfg(feature = "tower")]
+pub use node::Method;
+pub use node::{Abandoned, Call, Gap, HandlerError, Listener, Message, Node, NodeBuilder};
+pub use node::{NodeEvent, Notice, Open, Operation, Peer, Publication, Publisher, Request};
+pub use node::{Responder, Stream, Subscribe, Subscription, Task, Update};
+pub use options::{CallOptions, ConnectOptions, Lag, SubscribeOptions};
 pub use region::{Access, Batch, BatchError, Descriptor, ReadGuard, Region, WriteGuard};
-pub use settings::{ConnectOptions, PollMode, QpKind, Transport};
-pub use worker::{BatchId, Grant};
-pub use worker::{Builder, ConnectionId, DeviceEvent, DeviceEventKind, Event, Stats, Worker};
-pub use worker::{CallId, StreamId, SubscriptionId, TopicId};
-pub use worker::{DatagramAddress, SendToError};
+pub use settings::PollMode;
+pub use worker::{BatchId, Builder, CallId, ConnectionId, Event, Grant, StreamId};
+pub use worker::{SendToError, SubscriptionId, TopicId, Worker};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

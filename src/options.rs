@@ -1,9 +1,43 @@
-//! The choices for one call, stream or subscription.
+//! The choices for one connection, call, stream or subscription.
 
 use std::time::Duration;
 
 use crate::wire::channel::LagCode;
-use crate::{DatagramAddress, Metadata};
+use crate::{DatagramAddress, Metadata, QpKind};
+
+/// Choices for one connection, for [`Worker::connect_with`](crate::Worker::connect_with).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ConnectOptions {
+    pub(crate) qp: QpKind,
+    pub(crate) worker: Option<usize>,
+    pub(crate) peer_name: Option<String>,
+}
+
+impl ConnectOptions {
+    /// RC, to whichever worker listens at the address.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The kind of QP to use.
+    pub fn qp(self, qp: QpKind) -> Self {
+        Self { qp, ..self }
+    }
+
+    /// Connects to the peer node's worker with this [index](crate::Worker::index), whichever of
+    /// its workers listens at the address.
+    pub fn worker(self, index: usize) -> Self {
+        Self { worker: Some(index), ..self }
+    }
+
+    /// Connects only if the node at the address has this [name](crate::Builder::name). Otherwise
+    /// it fails as [`WrongPeer`](crate::ErrorKind::WrongPeer), and that node is sent no message and sees
+    /// no connection. It guards against a wrong or reused address, not against a peer that lies.
+    pub fn peer_name(self, name: impl Into<String>) -> Self {
+        Self { peer_name: Some(name.into()), ..self }
+    }
+}
 
 /// Choices for one call or stream on a [`Worker`](crate::Worker).
 #[derive(Clone, Debug, Default)]

@@ -9,6 +9,7 @@ mod contacts;
 pub(crate) mod datagram;
 mod events;
 mod fallback;
+pub(crate) mod inspection;
 mod listeners;
 pub(crate) mod mail;
 pub(crate) mod network;
@@ -38,6 +39,7 @@ use verbline_transport::queue::{Event, Queue, Supplier};
 
 use self::connections::Connection;
 pub(crate) use self::connections::WORKER_DROPPED;
+use self::inspection::journal::Journal;
 use self::listeners::Listener;
 pub(crate) use self::listeners::too_many_connections;
 use self::mail::{Inbox, Mail, PortIndex, Request, Serial, Serials};
@@ -52,7 +54,6 @@ use self::sessions::Route;
 use self::survey::{Respondent, Surveys};
 use self::xrc_receivers::XrcReceiver;
 use crate::environment::Environment;
-use crate::inspect::journal::Journal;
 use crate::settings::Settings;
 use crate::wire::control::{NodeId, WorkerIndex};
 use crate::{Error, QpKind};
@@ -187,8 +188,8 @@ impl Control {
         }
     }
 
-    pub fn node(&self) -> mail::NodeId {
-        mail::NodeId(self.node.0)
+    pub fn node(&self) -> crate::NodeId {
+        crate::NodeId(self.node.0)
     }
 
     /// Adds the next worker, with the supplier of its queue on each port.

@@ -14,14 +14,14 @@ use verbline_transport::queue::{BUFFER_LEN, Destination, QpEnd};
 
 use super::Control;
 use super::connections::{Connection, Role, Stage};
-use super::mail::{Attachment, ConnectionInfo, Mail, NodeId, Origin, PortIndex, Serial};
+use super::mail::{Attachment, Mail, Origin, PortIndex, Serial};
 use super::network::SocketId;
 use super::queues::Place;
 use crate::settings::Settings;
 use crate::wire::control::{ConnectionNumber, End, Message, Queues, Request};
 use crate::wire::control::{TransportCode, WorkerIndex, XrcPair};
 use crate::wire::packet::Token;
-use crate::{Error, ErrorKind, QpKind, Transport};
+use crate::{ConnectionInfo, Error, ErrorKind, NodeId, QpKind, Transport};
 
 /// Smaller buffers than this leave no room for a frame.
 const LEAST_PACKET_LEN: usize = 256;

@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering;
 
 use super::Control;
 use super::connections::{Connection, Role, Stage};
-use super::mail::{self, PortIndex, Serial};
+use super::mail::{PortIndex, Serial};
 use super::network::SocketId;
 use super::survey::Report;
 use crate::inspect::{self, ConnectionState, Context, NodeSnapshot, Peer, Qp, QpPhase};
 use crate::inspect::{Skipped, Thread, Wait};
 use crate::metrics::{DeviceMetrics, WorkerMetrics};
 use crate::wire::control::WorkerIndex;
-use crate::{QpKind, Transport};
+use crate::{NodeId, QpKind, Transport};
 
 type Reports = BTreeMap<WorkerIndex, Report>;
 
@@ -154,7 +154,7 @@ impl Control {
         let session = self.sessions.get(&id)?;
         let (greeting, ends) = session.peer()?;
         Some(Peer {
-            node: mail::NodeId(greeting.node.0).to_string(),
+            node: NodeId(greeting.node.0).to_string(),
             name: session.introduction.name.as_deref().map(str::to_owned),
             address: ends.peer.to_string(),
             listening: session.introduction.address.as_deref().map(str::to_owned),

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Control;
+use super::inspection::asking::Asker;
 use super::mail::{Mail, Serial};
 use crate::ConnectionInfo;
-use crate::inspect::asking::Asker;
 use crate::inspect::{ConnectionState, Cq, Flow, Mr, Qp, Srq, Thread, Wait};
 use crate::metrics::WorkerMetrics;
 use crate::wire::control::WorkerIndex;

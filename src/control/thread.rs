@@ -12,12 +12,12 @@ use mio::{Events, Interest, Poll, Token};
 use parking_lot::Mutex;
 use verbline_transport::Signal;
 
+use super::inspection::server::Server;
 use super::network::SocketId;
 use super::ports::Ports;
 use super::tcp::TcpNetwork;
 use super::{Commons, Control};
 use crate::Error;
-use crate::inspect::server::Server;
 
 /// For all that is not a socket: every step looks at requests and device events anyway.
 const OTHER: Token = Token(usize::MAX);

@@ -85,7 +85,7 @@ impl Identity {
     }
 }
 
-pub(super) fn own_name(node: NodeId) -> io::Result<String> {
+pub(crate) fn own_name(node: NodeId) -> io::Result<String> {
     let own = Identity::read("self").ok_or_else(|| io::Error::other("/proc cannot be read"))?;
     Ok(format!("{}{node}", own.prefix))
 }

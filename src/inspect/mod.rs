@@ -44,19 +44,16 @@ macro_rules! vocabulary {
     };
 }
 
-pub(crate) mod asking;
 mod client;
 mod connection;
-mod directory;
+pub(crate) mod directory;
 mod event;
-pub(crate) mod journal;
-mod protocol;
+pub(crate) mod protocol;
 mod rows;
-pub(crate) mod server;
-mod visitor;
 
 pub use self::client::{Watch, snapshot, watch};
-pub use self::connection::{Connection, ConnectionState, Flow, Peer, Skipped, Wait};
+pub use self::connection::{Connection, ConnectionState, Peer, Skipped, Wait};
 pub use self::directory::{Process, processes};
 pub use self::event::{Event, EventKind};
 pub use self::rows::{Context, Cq, Mr, NodeSnapshot, Qp, QpPhase, Snapshot, Srq, Thread};
+pub use crate::metrics::flow::Flow;

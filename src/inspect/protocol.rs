@@ -14,17 +14,17 @@ use verbline_transport::soft::Credentials;
 use super::NodeSnapshot;
 
 /// It changes only when a reader that ignores what it does not know would be misled.
-pub(super) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Request {
+pub(crate) struct Request {
     pub version: u32,
     pub request: Wish,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Wish {
+pub(crate) enum Wish {
     Snapshot,
     Watch,
     #[serde(other)]
@@ -32,7 +32,7 @@ pub(super) enum Wish {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Answer<S = NodeSnapshot> {
+pub(crate) struct Answer<S = NodeSnapshot> {
     pub version: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -40,19 +40,19 @@ pub(super) struct Answer<S = NodeSnapshot> {
     pub snapshot: Option<S>,
 }
 
-pub(super) fn line(message: &impl Serialize) -> Vec<u8> {
+pub(crate) fn line(message: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(message).unwrap_or_default();
     line.push(b'\n');
     line
 }
 
-pub(super) fn new_socket() -> io::Result<OwnedFd> {
+pub(crate) fn new_socket() -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
 }
 
 /// The process at the other end, if it is this user's. It is 0 if it is in another PID namespace.
-pub(super) fn own_peer(socket: impl AsFd) -> Option<u32> {
+pub(crate) fn own_peer(socket: impl AsFd) -> Option<u32> {
     let Credentials { uid, pid } = Credentials::of_peer(socket.as_fd()).ok()?;
     (uid == geteuid().as_raw()).then_some(pid.unsigned_abs())
 }

@@ -4,15 +4,15 @@
 //! [`Node::metrics`](crate::Node::metrics), and read its fields or render it with [`prometheus`].
 //! No counter falls while its worker lives, whatever becomes of the connections that it counted.
 
-mod meter;
+pub(crate) mod flow;
 mod prometheus;
+pub(crate) mod stats;
 
 use serde::{Deserialize, Serialize};
 use verbline_transport::queue::Budget;
 
-pub(crate) use self::meter::Meter;
 pub use self::prometheus::prometheus;
-use crate::Stats;
+use self::stats::Stats;
 
 /// Stands for all the peers, or all the topics, that came after a worker's limit of names.
 pub const OTHERS: &str = "(others)";

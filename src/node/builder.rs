@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use super::Node;
 use super::command::Commands;
+use super::meter::Meter;
 use super::operation::{Home, ThreadRole};
 use super::reactor::{LONGEST_BACKOFF, Reactor, SHORTEST_BACKOFF};
 use super::shared::{Handle, Shared};
 use super::tasks::{Spawner, Task, Tasks};
-use crate::metrics::Meter;
 use crate::{Builder, Error, ErrorKind, QpKind, Worker};
 
 /// Settings for a [`Node`]: all those of a worker's [`Builder`], and its threads.

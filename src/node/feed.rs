@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::command::{Command, Ticket};
+use super::meter::Meter;
 use super::peer::Route;
 use super::watched::Watched;
 use super::{Gap, Peer, Publication, Update};
-use crate::metrics::Meter;
 use crate::proto::lag::{Entry, Item, NotedQueue};
 use crate::wire::name::Name;
 use crate::{Error, Lag, SubscribeOptions, SubscriptionId};

@@ -17,6 +17,7 @@ mod gate;
 mod hosted;
 mod listener;
 mod messages;
+mod meter;
 mod operation;
 #[cfg(feature = "tokio")]
 mod pacer;

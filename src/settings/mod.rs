@@ -1,4 +1,4 @@
-//! The choices that a program makes about a node and about each connection.
+//! The choices that a program makes about a node.
 
 mod text;
 mod variables;
@@ -8,75 +8,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use verbline_transport::soft::tcp;
-use verbline_transport::{queue, verbs};
+use verbline_transport::verbs;
 
 pub(crate) use self::variables::Variable;
 use crate::admission::Hook;
 use crate::wire::name::Name;
-use crate::{Error, ErrorKind, SharedKey};
-
-/// What carries a connection's messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory, between processes of one user on one host.
-    Shm,
-    /// InfiniBand or RoCE, through libibverbs.
-    Rdma,
-    /// Any IP network: RC and XRC over TCP, and UD over UDP.
-    Tcp,
-}
-
-impl Transport {
-    /// Best first.
-    pub(crate) const ALL: [Self; 3] = [Self::Shm, Self::Rdma, Self::Tcp];
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Shm => "shm",
-            Self::Rdma => "rdma",
-            Self::Tcp => "tcp",
-        })
-    }
-}
-
-/// The kind of queue pair under a connection. All are reliable and ordered; they differ in how
-/// many QPs a node needs, and in speed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum QpKind {
-    /// A QP for each connection.
-    #[default]
-    Rc,
-    /// One QP for each worker, with reliability in software.
-    Ud,
-    /// Two QPs for each worker and peer node.
-    Xrc,
-}
-
-impl QpKind {
-    pub(crate) const COUNT: usize = queue::QpKind::ALL.len();
-
-    pub(crate) fn of_queue(self) -> queue::QpKind {
-        match self {
-            Self::Rc => queue::QpKind::Rc,
-            Self::Ud => queue::QpKind::Ud,
-            Self::Xrc => queue::QpKind::Xrc,
-        }
-    }
-}
-
-impl fmt::Display for QpKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Rc => "rc",
-            Self::Ud => "ud",
-            Self::Xrc => "xrc",
-        })
-    }
-}
+use crate::{Error, ErrorKind, QpKind, SharedKey, Transport};
 
 /// How [`Worker::wait`](crate::Worker::wait) waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -98,40 +35,6 @@ impl fmt::Display for PollMode {
             Self::Busy => "busy",
             Self::Event => "event",
         })
-    }
-}
-
-/// Choices for one connection, for [`Worker::connect_with`](crate::Worker::connect_with).
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct ConnectOptions {
-    pub(crate) qp: QpKind,
-    pub(crate) worker: Option<usize>,
-    pub(crate) peer_name: Option<String>,
-}
-
-impl ConnectOptions {
-    /// RC, to whichever worker listens at the address.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The kind of QP to use.
-    pub fn qp(self, qp: QpKind) -> Self {
-        Self { qp, ..self }
-    }
-
-    /// Connects to the peer node's worker with this [index](crate::Worker::index), whichever of
-    /// its workers listens at the address.
-    pub fn worker(self, index: usize) -> Self {
-        Self { worker: Some(index), ..self }
-    }
-
-    /// Connects only if the node at the address has this [name](crate::Builder::name). Otherwise
-    /// it fails as [`WrongPeer`](ErrorKind::WrongPeer), and that node is sent no message and sees
-    /// no connection. It guards against a wrong or reused address, not against a peer that lies.
-    pub fn peer_name(self, name: impl Into<String>) -> Self {
-        Self { peer_name: Some(name.into()), ..self }
     }
 }
 

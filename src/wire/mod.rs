@@ -2,8 +2,6 @@
 
 pub(crate) mod channel;
 pub(crate) mod control;
-#[cfg(test)]
-mod golden;
 pub(crate) mod name;
 pub(crate) mod packet;
 pub(crate) mod region;

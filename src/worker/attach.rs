@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use verbline_transport::queue::{Qp, QpFailure, QpId};
 
+use super::Worker;
 use super::connection::{Awaits, Cause, Phase};
 use super::link::Link;
-use super::{DeviceEventKind, Worker};
 use crate::control::mail::{Attachment, Mail, PortIndex, Request, Serial};
 use crate::control::too_many_connections;
 use crate::proto::credit::Credits;
 use crate::wire::control::Farewell;
 use crate::wire::packet::Token;
-use crate::{Error, ErrorKind, QpKind};
+use crate::{DeviceEventKind, Error, ErrorKind, QpKind};
 
 /// How long a device may take to flush a QP before the QP is reset instead.
 pub(super) const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use crate::proto::mux::{Key, Purpose};
 use crate::wire::channel::{NamedHead, Opening, Status, Timeout};
 use crate::wire::name::Name;
 use crate::wire::packet::{FrameKind, Token};
-use crate::{CallOptions, Error, ErrorKind, Metadata, SendError};
+use crate::{CallOptions, Error, Metadata, SendError};
 
 /// A call that has left at once may be answered before its timeout is worth reading the clock for.
 const POLLS_UNTIL_TIMED: u32 = 16;
@@ -242,7 +242,7 @@ impl Worker {
             .unwrap_or(Err(SendError::Closed))
     }
 
-    /// Fails a request. The caller's error is of the kind [`Remote`](ErrorKind::Remote), and has
+    /// Fails a request. The caller's error is of the kind [`Remote`](crate::ErrorKind::Remote), and has
     /// the first 4 KiB of `reason`.
     ///
     /// # Errors
@@ -270,11 +270,5 @@ impl Worker {
             true => self.lent.clone(),
             false => Bytes::copy_from_slice(payload),
         }
-    }
-}
-
-impl Error {
-    pub(crate) fn already_served(method: &str) -> Self {
-        Self::new(ErrorKind::InvalidInput, format_args!("the method {method:?} is already served"))
     }
 }

@@ -13,11 +13,11 @@ use verbline_transport::queue::{QpId, Received};
 
 use super::datagram_groups::{Group, Rejoining};
 use super::datagram_send::Outbox;
-use super::{DatagramAddress, Event, Handler, Worker};
+use super::{Event, Handler, Worker};
 use crate::control::Lease;
 use crate::control::mail::{PortIndex, Request, Serial};
 use crate::wire::packet::{PACKET_HEADER_LEN, PacketHeader, Token};
-use crate::{Error, ErrorKind, Transport};
+use crate::{DatagramAddress, Error, ErrorKind, Transport};
 
 #[derive(Default)]
 pub(super) struct Datagrams {

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use verbline_transport::device::{Gid, Membership, QKey};
 use verbline_transport::queue::{Ah, Supplier};
 
-use super::{DatagramAddress, DeviceEventKind, Worker};
+use super::Worker;
 use crate::control::Lease;
 use crate::control::mail::PortIndex;
-use crate::{Error, ErrorKind};
+use crate::{DatagramAddress, DeviceEventKind, Error, ErrorKind};
 
 const REJOIN_PAUSE: Duration = Duration::from_secs(1);
 /// A join that fails can block the worker for seconds, which must not become most of its time.

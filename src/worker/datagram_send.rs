@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use verbline_transport::device::{Address, QpNumber};
 use verbline_transport::queue::{Ah, Destination, QpId, Queue, SendTag};
 
-use super::datagram_address::Target;
+use super::Worker;
 use super::datagram_routes::Routes;
 use super::spares::StoredPacket;
-use super::{DatagramAddress, Worker};
+use crate::DatagramAddress;
 use crate::control::datagram::Lookup;
 use crate::control::mail::Request;
+use crate::datagram_address::Target;
 use crate::wire::packet::{Flow, PacketHeader, Token};
 
 const MOST_WAITING: usize = 256;

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use super::{
-    BatchId, CallId, ConnectionId, DatagramAddress, DeviceEvent, StreamId, SubscriptionId, TopicId,
-};
-use crate::{BatchError, Error, Lag, Metadata};
+use super::{BatchId, CallId, ConnectionId, StreamId, SubscriptionId, TopicId};
+use crate::{BatchError, DatagramAddress, DeviceEvent, Error, Lag, Metadata};
 
 /// Something that happened on a [`Worker`](crate::Worker). What it borrows is lent until the
 /// callback returns; [`Worker::keep`](crate::Worker::keep) keeps a payload.

@@ -14,14 +14,14 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::datagram_send::transmit;
 use super::publish::MAX_TOPICS;
-use super::{DatagramAddress, Event, Handler, SubscriptionId, TopicId, Worker};
+use super::{Event, Handler, SubscriptionId, TopicId, Worker};
 use crate::proto::lag::ENTRY_COST;
 use crate::proto::mux::Key;
 use crate::proto::topic;
 use crate::wire::channel::MulticastHead;
 use crate::wire::name::Name;
 use crate::wire::packet::{Flow, Token};
-use crate::{Error, ErrorKind};
+use crate::{DatagramAddress, Error, ErrorKind};
 
 /// A datagram that is later than this may count as lost.
 const MARK_INTERVAL: Duration = Duration::from_millis(25);

@@ -8,10 +8,10 @@ use verbline_transport::queue::{QpFailure, Queue};
 
 use super::connection::{Cause, Connection, Phase};
 use super::sleeper::Source;
-use super::{ConnectionId, DeviceEvent, DeviceEventKind, Event, Handler, Worker};
+use super::{ConnectionId, Event, Handler, Worker};
 use crate::control::mail::{Owner, PortIndex, Request, Serial};
 use crate::wire::packet::Token;
-use crate::{Error, ErrorKind};
+use crate::{DeviceEvent, DeviceEventKind, Error, ErrorKind};
 
 /// How often what is left to do is looked at.
 const TICK: Duration = Duration::from_millis(100);

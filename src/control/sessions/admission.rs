@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use crate::control::Control;
 use crate::control::network::{Ends, SocketId};
-use crate::control::{Control, mail};
 use crate::proto::channel::Side;
 use crate::proto::handshake::CROWDED;
 use crate::wire::control::{ListenerKey, NodeId};
@@ -61,7 +61,7 @@ impl Control {
             && let Some(ends) = session.ends
         {
             let name = session.introduction.name.as_deref().map(str::to_owned);
-            hook.ask(&Applicant { address: ends.peer, name, node: mail::NodeId(node.0) })?;
+            hook.ask(&Applicant { address: ends.peer, name, node: crate::NodeId(node.0) })?;
             session.admitted = true;
         }
         Ok(())

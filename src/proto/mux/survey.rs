@@ -2,7 +2,7 @@
 
 use super::Mux;
 use super::channel::Purpose;
-use crate::inspect::Flow;
+use crate::metrics::flow::Flow;
 
 impl Mux {
     /// Adds the channels' part to `flow`. Returns whether a long parcel waits for the peer.

@@ -8,9 +8,9 @@ use std::time::Duration;
 use rustix::process::{getegid, geteuid, getgid, getuid};
 
 use super::text::{parse_bytes, parse_device, parse_duration};
-use super::{PollMode, QpKind, Settings, Transport, checked_address};
+use super::{PollMode, Settings, checked_address};
 use crate::wire::name::Name;
-use crate::{Error, ErrorKind, SharedKey};
+use crate::{Error, ErrorKind, QpKind, SharedKey, Transport};
 
 const PREFIX: &str = "VERBLINE_";
 const KEY_FILE: &str = "KEY_FILE";

@@ -24,11 +24,11 @@ pub(super) use self::wire::PieceTag;
 use self::wire::Wire;
 use super::connection::Phase;
 use super::link::{Link, Outlet};
-use super::{ConnectionId, Stats, Worker};
+use super::{ConnectionId, Worker};
 use crate::proto::mux::{Key, Ledger, Notice};
 use crate::wire::packet::Token;
 use crate::wire::region::{LONGEST_NOTICE, MOST_GRANTS};
-use crate::{Access, Batch, Descriptor, Error, ErrorKind, QpKind, Region};
+use crate::{Access, Batch, Descriptor, Error, ErrorKind, QpKind, Region, Stats};
 
 /// The unfinished batches on one connection.
 const MOST_BATCHES: usize = 1024;

@@ -10,9 +10,9 @@ use rustix::net::{self, SendFlags, Shutdown};
 
 use super::asking::Asked;
 use super::journal::Cursor;
-use super::protocol::{Answer, Request, VERSION, Wish, line};
 use super::server::Host;
-use super::{Event, NodeSnapshot};
+use crate::inspect::protocol::{Answer, Request, VERSION, Wish, line};
+use crate::inspect::{Event, NodeSnapshot};
 
 const MAX_REQUEST_LEN: usize = 4096;
 /// For the whole of a request, and again for the whole of its answer.

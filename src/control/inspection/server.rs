@@ -15,13 +15,13 @@ use rustix::io::Errno;
 use rustix::net::{self, Shutdown, SocketAddrUnix, SocketFlags};
 use verbline_transport::Signal;
 
-use super::directory::own_name;
 use super::journal::Journal;
-use super::protocol::{new_socket, own_peer};
 use super::visitor::Visitor;
 use crate::NodeId;
 use crate::control::Commons;
 use crate::control::mail::{Inbox, Request};
+use crate::inspect::directory::own_name;
+use crate::inspect::protocol::{new_socket, own_peer};
 
 const MAX_VISITORS: usize = 32;
 /// Half, so that watchers cannot keep snapshots out.

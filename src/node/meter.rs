@@ -4,15 +4,15 @@ use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use super::Metrics;
 use crate::control::Commons;
+use crate::control::inspection::asking::Asked;
 use crate::control::mail::{Inbox, Request};
-use crate::inspect::asking::Asked;
+use crate::metrics::Metrics;
 use crate::{Error, ErrorKind};
 
 /// It does not keep the node alive.
 #[derive(Clone)]
-pub(crate) struct Meter {
+pub(super) struct Meter {
     control: Weak<Inbox<Request>>,
     missed_publications: Arc<AtomicU64>,
     process: u32,

@@ -9,6 +9,8 @@ use std::fmt::Debug;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::wire::name::Name;
+
 /// Pairs of hexadecimal digits, with spaces between fields.
 fn hex(text: &str) -> Vec<u8> {
     let digits = text.replace([' ', '\n'], "");
@@ -22,6 +24,6 @@ fn pin<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T, bytes: &st
     assert_eq!(postcard::from_bytes(&hex(bytes)), Ok(value));
 }
 
-fn name(text: &str) -> super::name::Name {
-    super::name::Name::new(text).unwrap()
+fn name(text: &str) -> Name {
+    Name::new(text).unwrap()
 }

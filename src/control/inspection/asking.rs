@@ -6,8 +6,8 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 
-use super::NodeSnapshot;
 use crate::control::mail::{Inbox, Request};
+use crate::inspect::NodeSnapshot;
 
 struct Slot {
     /// Ready with `None` if the node ended first.

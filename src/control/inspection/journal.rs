@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use verbline_transport::Signal;
 
-use super::{Event, EventKind};
+use crate::inspect::{Event, EventKind};
 
 const CAPACITY: usize = 1024;
 

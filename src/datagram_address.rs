@@ -18,17 +18,17 @@ use crate::{Error, ErrorKind, Transport};
 #[derive(Clone, Copy)]
 pub struct DatagramAddress {
     transport: Transport,
-    pub(super) target: Target,
+    pub(crate) target: Target,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Target {
+pub(crate) enum Target {
     Qp(Address, QpNumber),
     Group(IpAddr),
 }
 
 impl DatagramAddress {
-    pub(super) fn of_qp(transport: Transport, mut port: Address, qp: QpNumber) -> Self {
+    pub(crate) fn of_qp(transport: Transport, mut port: Address, qp: QpNumber) -> Self {
         if port.link_layer == LinkLayer::Ethernet {
             port.lid = Lid(0);
         }
@@ -37,12 +37,12 @@ impl DatagramAddress {
         Self { transport, target: Target::Qp(port, qp) }
     }
 
-    pub(super) fn of_group(transport: Transport, group: IpAddr) -> Self {
+    pub(crate) fn of_group(transport: Transport, group: IpAddr) -> Self {
         Self { transport, target: Target::Group(group.to_canonical()) }
     }
 
     /// The sender of what arrived at the port `local`. `None` if no reply could be meant for it.
-    pub(super) fn of_source(transport: Transport, local: &Address, source: Source) -> Option<Self> {
+    pub(crate) fn of_source(transport: Transport, local: &Address, source: Source) -> Option<Self> {
         let Address { link_layer, gid, .. } = *local;
         // Only traffic within an InfiniBand subnet comes without a GID.
         let gid = source.gid.or((link_layer == LinkLayer::InfiniBand).then(|| subnet_of(gid)))?;
@@ -51,7 +51,7 @@ impl DatagramAddress {
     }
 
     /// How a subscription names it, if it is a group.
-    pub(super) fn group_code(&self) -> Option<GroupCode> {
+    pub(crate) fn group_code(&self) -> Option<GroupCode> {
         match self.target {
             Target::Group(ip) => Some((self.transport.into(), ip)),
             Target::Qp(..) => None,
