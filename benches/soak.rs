@@ -92,7 +92,7 @@ impl Soak {
         assert_eq!(outward.call(&name, "new").await?, "new");
         let news = outward.subscribe(&name).await?;
         visitor.publisher(&name)?.publish("new").await?;
-        assert!(matches!(news.recv().await?, Update::Message(_)));
+        assert!(matches!(news.recv().await?, Update::Publication(_)));
         inward.send("goodbye").await?;
         self.hub.recv().await?;
 

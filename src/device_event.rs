@@ -15,7 +15,7 @@ pub struct DeviceEvent {
     worker: Option<WorkerIndex>,
     kind: DeviceEventKind,
     code: Option<u32>,
-    meaning: String,
+    message: String,
 }
 
 /// What a [`DeviceEvent`] means for traffic.
@@ -61,10 +61,10 @@ impl DeviceEvent {
         device: &str,
         worker: Option<WorkerIndex>,
         kind: DeviceEventKind,
-        meaning: impl ToString,
+        message: impl ToString,
     ) -> Self {
-        let (device, meaning) = (device.to_owned(), meaning.to_string());
-        Self { device, port: None, worker, kind, code: None, meaning }
+        let (device, message) = (device.to_owned(), message.to_string());
+        Self { device, port: None, worker, kind, code: None, message }
     }
 
     pub(crate) fn on_port(self, number: u8) -> Self {
@@ -116,14 +116,14 @@ impl DeviceEvent {
     }
 
     /// What happened, for people.
-    pub fn meaning(&self) -> &str {
-        &self.meaning
+    pub fn message(&self) -> &str {
+        &self.message
     }
 }
 
 impl fmt::Display for DeviceEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.device, self.meaning)
+        write!(f, "{}: {}", self.device, self.message)
     }
 }
 

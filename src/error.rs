@@ -197,18 +197,6 @@ impl From<Error> for io::Error {
     }
 }
 
-impl From<SendError> for Error {
-    fn from(error: SendError) -> Self {
-        let kind = match error {
-            SendError::Full => ErrorKind::Full,
-            SendError::TooLarge { .. } | SendError::MetadataTooLarge { .. } => ErrorKind::TooLarge,
-            SendError::Closed => ErrorKind::Closed,
-            SendError::InvalidName { .. } | SendError::NotJoined => ErrorKind::InvalidInput,
-        };
-        Self::new(kind, error)
-    }
-}
-
 /// Why a message was not accepted. None of it was sent.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -248,4 +236,55 @@ pub enum SendError {
     /// A subscription names a multicast group that the worker is not in.
     #[error("only a member can subscribe through a group; call `join`")]
     NotJoined,
+}
+
+impl From<SendError> for Error {
+    fn from(error: SendError) -> Self {
+        let kind = match error {
+            SendError::Full => ErrorKind::Full,
+            SendError::TooLarge { .. } | SendError::MetadataTooLarge { .. } => ErrorKind::TooLarge,
+            SendError::Closed => ErrorKind::Closed,
+            SendError::InvalidName { .. } | SendError::NotJoined => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Why a [datagram](crate::Worker::send_to) was not accepted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SendToError {
+    /// Too many datagrams are on their way out. Poll, and try again.
+    #[error("too many datagrams are waiting to leave; poll and try again")]
+    Full,
+    /// The payload does not fit in one packet.
+    #[error("a datagram of {len} bytes exceeds the limit of {limit}; split it or use a connection")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The payload's length.
+        len: usize,
+        /// As [`Worker::max_datagram_len`](crate::Worker::max_datagram_len) gives it.
+        limit: usize,
+    },
+    /// Datagrams are not bound on the address's transport, or are no longer.
+    #[error("datagrams are not bound on that transport; call `bind_datagrams`")]
+    NotBound,
+    /// The address is of a group that the worker is not in.
+    #[error("only a member can send to a group; call `join`")]
+    NotJoined,
+    /// The last attempt to find the way to the address failed. It is tried anew after 5 s.
+    #[error("the destination cannot be reached; check the address and the route to it")]
+    Unreachable,
+}
+
+impl From<SendToError> for Error {
+    fn from(error: SendToError) -> Self {
+        let kind = match error {
+            SendToError::Full => ErrorKind::Full,
+            SendToError::TooLarge { .. } => ErrorKind::TooLarge,
+            SendToError::NotBound | SendToError::NotJoined => ErrorKind::InvalidInput,
+            SendToError::Unreachable => ErrorKind::Unreachable,
+        };
+        Self::new(kind, error)
+    }
 }

@@ -60,7 +60,7 @@ pub use compat::TypedCall;
 pub use compat::{Incoming, MessageSink, TokioWorker};
 pub use datagram_address::DatagramAddress;
 pub use device_event::{DeviceEvent, DeviceEventKind};
-pub use error::{Error, ErrorKind, Outcome, SendError};
+pub use error::{Error, ErrorKind, Outcome, SendError, SendToError};
 pub use identity::{ConnectionInfo, NodeId};
 pub use key::SharedKey;
 pub use kinds::{QpKind, Transport};
@@ -77,7 +77,7 @@ pub use options::{CallOptions, ConnectOptions, Lag, SubscribeOptions};
 pub use region::{Access, Batch, BatchError, Descriptor, ReadGuard, Region, WriteGuard};
 pub use settings::PollMode;
 pub use worker::{BatchId, Builder, CallId, ConnectionId, Event, Grant, StreamId};
-pub use worker::{SendToError, SubscriptionId, TopicId, Worker};
+pub use worker::{SubscriptionId, TopicId, Worker};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

@@ -73,7 +73,7 @@ fn simulated(qp: QpKind, count: usize) -> Result<Cost> {
     let mut simulation = Simulation::new(0);
     let mut workers = Vec::new();
     for _ in 0..=DIALLERS {
-        workers.extend(simulation.add_node(Worker::builder(), 1, &[])?.1);
+        workers.extend(simulation.start_workers(Worker::builder(), 1, &[])?.1);
     }
     let address = workers[DIALLERS].listen("127.0.0.1:0")?;
     let (mut hub, mut diallers) = (Tally::default(), Tally::default());

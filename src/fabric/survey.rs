@@ -15,6 +15,7 @@ use crate::{Builder, Error, Transport};
 /// Lists every device. Its settings decide only which port and GIDs are marked as chosen, and do
 /// so as the [`Builder`]'s of the same names.
 #[derive(Clone, Debug, Default)]
+#[must_use = "it does nothing until it is run"]
 pub struct Survey {
     wanted: verbs::Options,
     near: Option<IpAddr>,
@@ -31,7 +32,7 @@ impl Survey {
     /// # Errors
     ///
     /// If one of those has a bad value.
-    pub fn of(builder: &Builder) -> Result<Self, Error> {
+    pub fn of<T>(builder: &Builder<T>) -> Result<Self, Error> {
         Ok(Self { wanted: builder.settings.clone().overridden()?.verbs, near: None })
     }
 

@@ -76,13 +76,13 @@ impl Watcher {
         &self.refused
     }
 
-    /// The next event, or `None` once `timeout` has passed.
+    /// The next event, or `None` if `timeout` passes first.
     ///
     /// # Errors
     ///
     /// Only if the operating system cannot wait. A device that fails or goes is an event.
-    pub fn next(&mut self, timeout: Duration) -> Result<Option<DeviceEvent>, Error> {
-        let started = Instant::now();
+    pub fn next(&mut self, timeout: Option<Duration>) -> Result<Option<DeviceEvent>, Error> {
+        let (started, timeout) = (Instant::now(), timeout.unwrap_or(Duration::MAX));
         loop {
             if let Some(event) = self.take().or_else(|| self.search()) {
                 return Ok(Some(event));

@@ -152,8 +152,8 @@ impl Connection {
     }
 }
 
-impl From<&ConnectionInfo> for Peer {
-    fn from(info: &ConnectionInfo) -> Self {
+impl Peer {
+    pub(crate) fn of(info: &ConnectionInfo) -> Self {
         Self {
             node: info.peer_node.to_string(),
             name: info.peer_name.clone(),

@@ -30,7 +30,7 @@ pub struct Threads {
     single: bool,
 }
 
-impl Builder<Threads> {
+impl NodeBuilder {
     /// Accepts connections at this address. With port 0, [`Node::local_addr`] has the one chosen.
     pub fn listen(mut self, address: impl fmt::Display) -> Self {
         self.threads.addresses.push(address.to_string());

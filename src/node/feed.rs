@@ -78,7 +78,7 @@ impl Feed {
                 Update::Gap(Gap { topic, missing })
             }
             Entry::Publication { topic, sequence, payload } => {
-                Update::Message(Publication { topic, sequence, payload })
+                Update::Publication(Publication { topic, sequence, payload })
             }
         }))
     }

@@ -51,21 +51,12 @@ impl<T> Drop for Promise<T> {
 
 /// A peer's word that all of one of its [batches](Batch::notice) has been read or written.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Notice {
-    peer: Peer,
-    body: Bytes,
-}
-
-impl Notice {
-    /// Who sent it.
-    pub fn peer(&self) -> &Peer {
-        &self.peer
-    }
-
+    /// Its sender.
+    pub peer: Peer,
     /// What was given to [`Batch::notice`].
-    pub fn body(&self) -> &Bytes {
-        &self.body
-    }
+    pub payload: Bytes,
 }
 
 #[derive(Default)]
@@ -76,19 +67,19 @@ pub(super) struct Notices {
 
 impl Notices {
     /// Returns false if there is no room.
-    pub fn push(&mut self, route: &Arc<Route>, body: &[u8]) -> bool {
+    pub fn push(&mut self, route: &Arc<Route>, payload: &[u8]) -> bool {
         let has_room = self.unread.len() < MOST_UNREAD_NOTICES;
         if has_room {
-            self.unread.push_back((Arc::clone(route), Bytes::copy_from_slice(body)));
+            self.unread.push_back((Arc::clone(route), Bytes::copy_from_slice(payload)));
         }
         has_room
     }
 
     fn take(&mut self, shared: &Arc<Shared>) -> Option<Result<Notice, Error>> {
-        let Some((route, body)) = self.unread.pop_front() else {
+        let Some((route, payload)) = self.unread.pop_front() else {
             return self.closed.then(|| Err(Error::shut_down()));
         };
-        Some(Ok(Notice { peer: Peer { node: Handle::guest(shared), route }, body }))
+        Some(Ok(Notice { peer: Peer { node: Handle::guest(shared), route }, payload }))
     }
 }
 
@@ -110,6 +101,11 @@ impl Node {
     /// Once the node has been shut down and none is left.
     pub fn notice(&self) -> Operation<impl Future<Output = Result<Notice, Error>> + Send + '_> {
         Operation::new(&self.0, self.0.notices.until(|notices| notices.take(&self.0.shared)))
+    }
+
+    /// What [`notice`](Self::notice) would give at once, or `None` if it would wait.
+    pub fn try_notice(&self) -> Option<Result<Notice, Error>> {
+        self.0.notices.lock().take(&self.0.shared)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::wire::name::Name;
 #[non_exhaustive]
 pub enum Update {
     /// A message on a topic that it matches.
-    Message(Publication),
+    Publication(Publication),
     /// Messages that it matched will not be delivered.
     Gap(Gap),
     /// Its connection has ended, and it is being made again. The error is of the kind

@@ -88,19 +88,20 @@ impl Simulation {
         }
     }
 
-    /// Starts a node on a host of its own, whose only transport is a simulated RDMA adapter.
+    /// Starts a node of workers that the caller polls, on a host of its own whose only transport is
+    /// a simulated RDMA adapter.
     ///
     /// # Errors
     ///
     /// As for [`Builder::build_many`].
-    pub fn add_node(
+    pub fn start_workers(
         &mut self,
         builder: Builder,
         workers: usize,
         quirks: &[Quirk],
     ) -> Result<(Host, Vec<Worker>), Error> {
         let host = self.add_host(quirks);
-        Ok((host, self.restart(host, builder, workers)?))
+        Ok((host, self.restart_workers(host, builder, workers)?))
     }
 
     fn add_host(&mut self, quirks: &[Quirk]) -> Host {
@@ -118,7 +119,7 @@ impl Simulation {
     /// # Errors
     ///
     /// As for [`Builder::build_many`], or if the host's last node has not ended.
-    pub fn restart(
+    pub fn restart_workers(
         &mut self,
         host: Host,
         builder: Builder,

@@ -35,14 +35,15 @@ impl Simulation {
         Ok((host, self.restart_node(host, builder)?))
     }
 
-    /// Like [`restart`](Self::restart), for a [`Node`].
+    /// Like [`restart_workers`](Self::restart_workers), for a [`Node`].
     ///
     /// # Errors
     ///
     /// As for [`NodeBuilder::start`], or if the host's last node has not ended.
     pub fn restart_node(&mut self, host: Host, builder: NodeBuilder) -> Result<Node, Error> {
         let Builder { settings, threads } = builder;
-        let workers = self.restart(host, Builder { settings, threads: () }, threads.count()?)?;
+        let workers =
+            self.restart_workers(host, Builder { settings, threads: () }, threads.count()?)?;
         let (node, stepped) = threads.start_stepped(workers)?;
         self.nodes.push((host, stepped));
         Ok(node)

@@ -138,7 +138,7 @@ impl Worker {
         kind: EventKind,
         message: &dyn std::fmt::Display,
     ) {
-        let peer = || connection.info.as_deref().map(Peer::from);
+        let peer = || connection.info.as_deref().map(Peer::of);
         let shown = || peer().map(tracing::field::display);
         let (worker, id) = (self.index(), connection.serial.0);
         match kind {

@@ -15,18 +15,21 @@ use crate::{Applicant, Error, PollMode, SharedKey, Transport};
 
 /// Settings for a node: its workers, and the one sleeping thread that sets up their connections.
 ///
+/// [`Worker::builder`] gives one that [builds](Self::build) workers. `T` is only there to tell it
+/// from a [`NodeBuilder`](crate::NodeBuilder), which has these settings too.
+///
 /// Any timeout may be [`Duration::MAX`], to turn it off.
 ///
 /// When the node starts, an operator's [`VERBLINE_*` variables](Self::environment) override what
 /// was set here, and then all settings are checked together.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Builder<Threads = ()> {
+pub struct Builder<T = ()> {
     pub(crate) settings: Settings,
-    pub(crate) threads: Threads,
+    pub(crate) threads: T,
 }
 
-impl<Threads> Builder<Threads> {
+impl<T> Builder<T> {
     /// Reads the `VERBLINE_*` variables from these names and values, in place of the process's
     /// environment. With none, the program's settings stand.
     ///

@@ -13,44 +13,17 @@ use verbline_transport::queue::{Ah, Destination, QpId, Queue, SendTag};
 use super::Worker;
 use super::datagram_routes::Routes;
 use super::spares::StoredPacket;
-use crate::DatagramAddress;
 use crate::control::datagram::Lookup;
 use crate::control::mail::Request;
 use crate::datagram_address::Target;
 use crate::wire::packet::{Flow, PacketHeader, Token};
+use crate::{DatagramAddress, SendToError};
 
 const MOST_WAITING: usize = 256;
 /// So that one silent port leaves room for the others.
 const MOST_WAITING_FOR_ONE_PORT: usize = 64;
 /// Longer than a failed lookup takes, so that one silent port cannot occupy the control thread.
 const RETRY_UNREACHABLE_AFTER: Duration = Duration::from_secs(5);
-
-/// Why a datagram was not accepted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum SendToError {
-    /// Too many datagrams are on their way out. Poll, and try again.
-    #[error("too many datagrams are waiting to leave; poll and try again")]
-    Full,
-    /// The payload does not fit in one packet.
-    #[error("a datagram of {len} bytes exceeds the limit of {limit}; split it or use a connection")]
-    #[non_exhaustive]
-    TooLarge {
-        /// The payload's length.
-        len: usize,
-        /// As [`Worker::max_datagram_len`] gives it.
-        limit: usize,
-    },
-    /// Datagrams are not bound on the address's transport, or are no longer.
-    #[error("datagrams are not bound on that transport; call `bind_datagrams`")]
-    NotBound,
-    /// The address is of a group that the worker is not in.
-    #[error("only a member can send to a group; call `join`")]
-    NotJoined,
-    /// The last attempt to find the way to the address failed. It is tried anew after 5 s.
-    #[error("the destination cannot be reached; check the address and the route to it")]
-    Unreachable,
-}
 
 enum Route {
     Known(Arc<Ah>),

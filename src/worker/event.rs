@@ -73,7 +73,7 @@ pub enum Event<'a> {
         /// The reply, or why there is none.
         result: Result<&'a [u8], &'a Error>,
     },
-    /// A peer opened a stream to a method that is [served](crate::Worker::serve_streams).
+    /// A peer opened a stream to a method that is [served](crate::Worker::serve_stream).
     #[non_exhaustive]
     StreamOpened {
         /// Which.

@@ -67,7 +67,6 @@ use self::attach::HeldQp;
 pub use self::builder::Builder;
 use self::connection::{Connection, Connections};
 use self::datagram::Datagrams;
-pub use self::datagram_send::SendToError;
 pub use self::event::Event;
 pub use self::ids::{CallId, ConnectionId, StreamId, SubscriptionId, TopicId};
 use self::multicast::Multicast;

@@ -18,7 +18,7 @@ impl Worker {
     /// # Errors
     ///
     /// As for [`serve`](Self::serve).
-    pub fn serve_streams(&mut self, method: &str) -> Result<(), Error> {
+    pub fn serve_stream(&mut self, method: &str) -> Result<(), Error> {
         self.add_method(method, Purpose::Stream)
     }
 

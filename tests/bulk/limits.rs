@@ -32,7 +32,8 @@ pub fn sixteen_mib_pass_under_8_mib_of_locked_memory(fabric: Fabric) {
 
 pub fn under_64_kib_of_locked_memory_the_error_gives_need_limit_and_remedy(fabric: Fabric) {
     let quirks = [Quirk::LockedMemory(64 << 10)];
-    let error = Simulation::new(0).add_node(fabric.builder(), 1, &quirks).unwrap_err().to_string();
+    let error =
+        Simulation::new(0).start_workers(fabric.builder(), 1, &quirks).unwrap_err().to_string();
     assert!(["768 KiB", "64 KiB", "ulimit -l"].iter().all(|part| error.contains(part)), "{error}");
 }
 

@@ -90,13 +90,14 @@ impl World {
     pub fn add(&mut self, builder: Builder) -> usize {
         let (host, mut worker) = match &mut self.simulation {
             Some(simulation) => {
-                let (host, mut workers) = simulation.add_node(builder, 1, self.quirks).unwrap();
+                let (host, mut workers) =
+                    simulation.start_workers(builder, 1, self.quirks).unwrap();
                 (Some(host), workers.remove(0))
             }
             None => (None, builder.build().unwrap()),
         };
         METHODS.into_iter().for_each(|method| worker.serve(method).unwrap());
-        worker.serve_streams("talk").unwrap();
+        worker.serve_stream("talk").unwrap();
         let (worker, record) = (Some(worker), Record::default());
         self.members.push(Member { worker, record, paused: false, host, address: None });
         self.members.len() - 1

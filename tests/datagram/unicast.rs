@@ -31,6 +31,7 @@ pub fn every_size_up_to_the_limit_arrives_and_one_more_is_refused(transport: Tra
     let refusal = parties[0].worker.send_to(server, &bytes[..=most]).unwrap_err();
     let names_both = |len, limit| (len, limit) == (most + 1, most);
     assert!(matches!(refusal, SendToError::TooLarge { len, limit, .. } if names_both(len, limit)));
+    assert_eq!(verbline::Error::from(refusal).kind(), ErrorKind::TooLarge);
 }
 
 pub fn a_burst_to_a_new_address_is_bounded_and_what_was_accepted_arrives(transport: Transport) {

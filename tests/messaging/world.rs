@@ -145,7 +145,7 @@ impl World {
         let first = self.members.len();
         let workers = match self.simulation.as_mut().zip(self.fabric.quirks) {
             Some((simulation, quirks)) => {
-                let (host, workers) = simulation.add_node(builder, workers, quirks).unwrap();
+                let (host, workers) = simulation.start_workers(builder, workers, quirks).unwrap();
                 self.hosts.extend(workers.iter().map(|_| host));
                 workers
             }

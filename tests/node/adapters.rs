@@ -69,7 +69,9 @@ pub fn messages_and_publications_flow_from_a_sink_to_a_stream(world: &World) {
         let mut updates = peer.subscribe("topic").await.unwrap().incoming();
         let read = async {
             for number in 0..COUNT {
-                let Some(Ok(Update::Message(it))) = updates.next().await else { panic!("a gap") };
+                let Some(Ok(Update::Publication(it))) = updates.next().await else {
+                    panic!("a gap")
+                };
                 assert_eq!((it.sequence(), it.payload()), (number + 1, &numbered(number, LEN)));
             }
         };

@@ -254,7 +254,9 @@ pub fn the_try_forms_never_wait_and_reach_the_same_results(world: &World) {
     assert!(subscription.try_recv().is_none());
     assert_eq!(server.publisher("news").unwrap().try_publish("first").unwrap(), 1);
     let update = world.until_some("it arrives", || subscription.try_recv()).unwrap();
-    assert!(matches!(update, verbline::Update::Message(message) if message.payload() == "first"));
+    assert!(
+        matches!(update, verbline::Update::Publication(message) if message.payload() == "first")
+    );
 
     peer.try_send("message").unwrap();
     assert_eq!(world.until_some("it arrives", || server.try_recv()).unwrap().payload, "message");

@@ -104,7 +104,7 @@ impl Scene {
                     "message" => server.recv().await.unwrap().payload,
                     "stream" => far.recv().await.unwrap().unwrap(),
                     _ => match subscription.recv().await.unwrap() {
-                        Update::Message(message) => message.into_payload(),
+                        Update::Publication(message) => message.into_payload(),
                         other => panic!("{other:?}"),
                     },
                 };

@@ -180,7 +180,7 @@ pub fn slow_and_steady_readers_are_not_taken_for_stalled(world: &World) {
     for _ in 0..COUNT / 2 {
         world.sim().run(stall / 4, &mut writes);
         assert!(far.try_recv().unwrap().unwrap().is_some());
-        assert!(matches!(subscription.try_recv(), Some(Ok(verbline::Update::Message(_)))));
+        assert!(matches!(subscription.try_recv(), Some(Ok(verbline::Update::Publication(_)))));
         server.try_recv().unwrap().unwrap();
     }
 }

@@ -149,7 +149,7 @@ impl Tally {
 
     pub fn note(&mut self, update: Update) {
         match update {
-            Update::Message(message) => {
+            Update::Publication(message) => {
                 if !self.latest.contains_key(message.topic()) {
                     self.latest.insert(message.topic().to_owned(), 0);
                 }

@@ -20,7 +20,7 @@ pub async fn publish(topic: &Publisher, sequences: std::ops::RangeInclusive<u64>
 #[track_caller]
 pub fn next_message(world: &World, subscription: &Subscription) -> (String, u64) {
     match world.wait(subscription.recv()).unwrap() {
-        Update::Message(message) => (message.topic().to_owned(), message.sequence()),
+        Update::Publication(message) => (message.topic().to_owned(), message.sequence()),
         other => panic!("{other:?}"),
     }
 }

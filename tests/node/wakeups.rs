@@ -77,7 +77,7 @@ pub fn a_pending_future_wakes_the_task_that_it_was_moved_to(world: &World) {
     let publish = || assert_eq!(topic.try_publish("").unwrap(), 1);
     assert!(matches!(
         woken_by(world, subscription.unwrap().recv(), publish),
-        Ok(Update::Message(_))
+        Ok(Update::Publication(_))
     ));
 }
 
@@ -164,7 +164,7 @@ pub fn a_waker_may_poll_at_once(world: &World) {
             peer.send(ball).await.unwrap();
             peer.flush().await.unwrap();
             topic.publish(node.recv().await.unwrap().payload).await.unwrap();
-            let Ok(Update::Message(message)) = subscription.recv().await else { return };
+            let Ok(Update::Publication(message)) = subscription.recv().await else { return };
             tell.send(message.into_payload()).unwrap();
         }
     }));

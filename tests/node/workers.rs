@@ -34,7 +34,7 @@ pub fn connections_are_spread_over_the_workers_of_both_nodes(world: &World) {
 pub fn a_node_uses_all_that_a_worker_offers(world: &World) {
     let mut worker = world.worker(&[]);
     worker.serve("echo").unwrap();
-    worker.serve_streams("mirror").unwrap();
+    worker.serve_stream("mirror").unwrap();
     let topic = worker.topic("news").unwrap();
     let serve = |worker: &mut Worker, event: Event<'_>| match event {
         Event::Request { call, payload, .. } => worker.reply(call, payload).unwrap(),

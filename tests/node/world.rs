@@ -123,7 +123,7 @@ impl World {
         let builder = Worker::builder().transport(self.transport());
         let builder = builder.connect_timeout(PATIENCE).peer_timeout(PATIENCE);
         let Some(sim) = &self.sim else { return builder.build().unwrap() };
-        let (host, mut workers) = sim.borrow_mut().add_node(builder, 1, quirks).unwrap();
+        let (host, mut workers) = sim.borrow_mut().start_workers(builder, 1, quirks).unwrap();
         self.hosts.borrow_mut().push((workers[0].node_id(), host));
         workers.remove(0)
     }

@@ -71,7 +71,7 @@ pub fn forker(world: &World, _: &mut Line) {
 
     let (traffic, watcher, call, mut requests, grant, page, buffer, reply, mut worker) = handles;
     world.wait(traffic.step_each()).unwrap();
-    assert!(matches!(world.wait(watcher.recv()), Ok(Update::Message(_) | Update::Gap(_))));
+    assert!(matches!(world.wait(watcher.recv()), Ok(Update::Publication(_) | Update::Gap(_))));
     let responder = requests.pop().unwrap().1;
     responder.reply("answered");
     assert_eq!(world.wait(call).unwrap(), "answered");

@@ -111,7 +111,7 @@ fn read_to_the_last(subscription: &Subscription) -> String {
     let (mut delivered, mut missing) = (0, 0);
     loop {
         match subscription.recv().wait() {
-            Ok(Update::Message(message)) => {
+            Ok(Update::Publication(message)) => {
                 delivered += 1;
                 if message.payload().is_empty() {
                     return format!("{delivered} delivered, {missing} missing");

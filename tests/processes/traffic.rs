@@ -111,7 +111,7 @@ impl Traffic {
         let newest = str::from_utf8(&reply).unwrap().parse().ok();
         while self.last_tick.get() < newest {
             match self.subscription.recv().await? {
-                Update::Message(tick) => {
+                Update::Publication(tick) => {
                     let last = self.last_tick.replace(Some(tick.sequence()));
                     assert!(last.is_none_or(|last| last + 1 == tick.sequence()));
                 }

@@ -62,7 +62,8 @@ pub fn a_peer_writes_pages_that_a_call_names_and_sends_a_notice(fabric: Fabric) 
     let grant = peer.grant(&pages, .., Access::Write).wait_timeout(PATIENCE).unwrap();
     peer.call("fetch", grant.descriptor().to_bytes()).wait().unwrap();
     let notice = client.notice().wait_timeout(PATIENCE).unwrap();
-    assert_eq!((notice.peer(), &notice.body()[..]), (&peer, &b"7"[..]));
+    assert_eq!((&notice.peer, &notice.payload[..]), (&peer, &b"7"[..]));
+    assert!(client.try_notice().is_none());
     assert_eq!(pages.read(..).unwrap_err().kind(), ErrorKind::InUse);
     grant.revoke().unwrap();
     assert!(*pages.read(..).unwrap() == bytes);
@@ -112,6 +113,7 @@ pub fn a_shutdown_ends_grants_batches_and_the_wait_for_notices(fabric: Fabric) {
     let error = futures_lite::future::block_on(endless).unwrap_err();
     assert_eq!((error.error().kind(), error.entries().len()), (ErrorKind::Closed, 100_000));
     assert_eq!(holder.notice().wait().unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(holder.try_notice().unwrap().unwrap_err().kind(), ErrorKind::Closed);
     until("both ranges are back", || remote.write(..).is_ok() && source.write(..).is_ok());
 }
 

@@ -139,7 +139,9 @@ impl World {
     pub fn new_side(&mut self) -> Side {
         let builder = self.builder.clone();
         let worker = match &mut self.simulation {
-            Some(simulation) => simulation.add_node(builder, 1, self.quirks).unwrap().1.remove(0),
+            Some(simulation) => {
+                simulation.start_workers(builder, 1, self.quirks).unwrap().1.remove(0)
+            }
             None => builder.build().unwrap(),
         };
         Side { worker: Some(worker), ..Side::default() }

@@ -115,7 +115,7 @@ fn a_slow_connection_says_what_it_waits_for() {
     let _turn = take_turn();
     let (mut client, mut server) = (inspectable("client").build().unwrap(), crate::worker());
     server.serve("ignore").unwrap();
-    server.serve_streams("pause").unwrap();
+    server.serve_stream("pause").unwrap();
     let connection = client.connect(server.listen("127.0.0.1:0").unwrap()).unwrap();
     waiting(Some(Wait::Acceptance), &mut [&mut client]);
     next_outcome(&mut client, &mut [&mut server]).unwrap();

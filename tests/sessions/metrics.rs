@@ -143,7 +143,7 @@ fn peers_and_topics_beyond_the_limits_are_counted_together() {
     let mut pair = Pair::new(&Worker::builder());
     for number in 0..258 {
         let builder = Worker::builder().name(format!("peer {number}"));
-        let mut visitor = pair.simulation.add_node(builder, 1, &[]).unwrap().1.remove(0);
+        let mut visitor = pair.simulation.start_workers(builder, 1, &[]).unwrap().1.remove(0);
         visitor.connect(pair.address).unwrap();
         let mut is_up = false;
         while !is_up {

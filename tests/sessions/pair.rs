@@ -30,11 +30,11 @@ impl Pair {
         let mut simulation = Simulation::new(1);
         let [(_, client), (host, mut server)] = ["client", "server"].map(|name| {
             let (host, mut workers) =
-                simulation.add_node(builder.clone().name(name).no_auth(), 1, quirks).unwrap();
+                simulation.start_workers(builder.clone().name(name).no_auth(), 1, quirks).unwrap();
             (host, workers.remove(0))
         });
         server.serve("echo").unwrap();
-        server.serve_streams("sink").unwrap();
+        server.serve_stream("sink").unwrap();
         let address = server.listen(ADDRESS).unwrap();
         Self {
             simulation,

@@ -18,7 +18,7 @@ fn a_flood_of_refusals_logs_ten_warnings_and_then_their_number() {
     let server = simulation.start_node(picky, &[]).unwrap().1;
     let address = server.listen("127.0.0.1:7471").unwrap();
     let builder = verbline::Worker::builder().name("flood\u{202e}");
-    let mut client = simulation.add_node(builder, 1, &[]).unwrap().1;
+    let mut client = simulation.start_workers(builder, 1, &[]).unwrap().1;
     for attempts in 1..=47 {
         client[0].connect(address).unwrap();
         while client[0].stats().failed_connects < attempts {
@@ -64,7 +64,7 @@ fn a_flood_of_failed_qps_logs_ten_warnings() {
     let (host, server) = simulation.start_node(Node::builder().no_auth(), &[]).unwrap();
     let address = server.listen("127.0.0.1:7471").unwrap();
     let builder = verbline::Worker::builder().name("brittle");
-    let mut client = simulation.add_node(builder, 1, &[]).unwrap().1;
+    let mut client = simulation.start_workers(builder, 1, &[]).unwrap().1;
     (0..13).for_each(|_| _ = client[0].connect(address).unwrap());
     while simulation.elapsed() < SECOND {
         simulation.step(&mut client, |_, _, _| ());

@@ -19,7 +19,7 @@ fn an_adapter_whose_queues_are_too_short_is_refused_at_the_start_with_both_figur
         (Quirk::MaxCqEntries(LEAST_CQ - 1), "its CQs hold 117 entries and Verbline needs 118"),
         (Quirk::MaxSendDepth(1), "its send queues hold 1 entries and Verbline needs 2"),
     ] {
-        let error = Simulation::new(0).add_node(Worker::builder(), 1, &[quirk]).unwrap_err();
+        let error = Simulation::new(0).start_workers(Worker::builder(), 1, &[quirk]).unwrap_err();
         assert!(
             error.kind() == ErrorKind::Unavailable && error.to_string().contains(why),
             "{error}"

@@ -81,7 +81,8 @@ fn under_8_mib_of_locked_memory_ud_takes_more_peers_than_it_has_buffers_for() {
 #[test]
 fn as_many_workers_as_8_mib_of_locked_memory_admits_can_all_connect() {
     const LIMIT: &[Quirk] = &[Quirk::LockedMemory(EIGHT_MIB)];
-    let error = Simulation::new(0).add_node(Worker::builder(), 11, LIMIT).unwrap_err().to_string();
+    let error =
+        Simulation::new(0).start_workers(Worker::builder(), 11, LIMIT).unwrap_err().to_string();
     assert!(error.contains("8448 KiB") && error.contains("limit is 8192 KiB"), "{error}");
     for (qp, count) in KINDS.into_iter().flat_map(|qp| [(qp, 4), (qp, 8), (qp, 10)]) {
         println!("{qp} on {count} workers");
@@ -98,7 +99,7 @@ fn as_many_workers_as_8_mib_of_locked_memory_admits_can_all_connect() {
 #[test]
 fn too_little_locked_memory_to_start_names_the_limit_and_the_remedy() {
     let quirks = [Quirk::LockedMemory(64 << 10)];
-    let error = Simulation::new(0).add_node(Worker::builder(), 1, &quirks).unwrap_err();
+    let error = Simulation::new(0).start_workers(Worker::builder(), 1, &quirks).unwrap_err();
     assert!(error.to_string().contains("limit is 64 KiB; raise `ulimit -l`"), "{error}");
 }
 

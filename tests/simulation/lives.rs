@@ -55,7 +55,8 @@ fn acks_data_and_replies_of_an_earlier_life_are_discarded_and_counted() {
         world.sim().heal(hosts[0], hosts[1]);
         world.until_empty(1 - victim);
         world.pass(MOMENT);
-        let reborn = world.sim().restart(hosts[victim], Worker::builder(), 1).unwrap().pop();
+        let reborn =
+            world.sim().restart_workers(hosts[victim], Worker::builder(), 1).unwrap().pop();
         world.members[victim].worker = reborn;
         world.worker(victim).serve("hold").unwrap();
         members.into_iter().for_each(|member| world.members[member].record = Default::default());
@@ -87,8 +88,8 @@ fn acks_data_and_replies_of_an_earlier_life_are_discarded_and_counted() {
 #[test]
 fn a_host_takes_one_node_at_a_time() {
     let mut simulation = Simulation::new(0);
-    let (host, _workers) = simulation.add_node(Worker::builder(), 1, &[]).unwrap();
-    let error = simulation.restart(host, Worker::builder(), 1).unwrap_err();
+    let (host, _workers) = simulation.start_workers(Worker::builder(), 1, &[]).unwrap();
+    let error = simulation.restart_workers(host, Worker::builder(), 1).unwrap_err();
     assert!(error.to_string().contains("still has a node"), "{error}");
 }
 
@@ -96,7 +97,7 @@ fn a_host_takes_one_node_at_a_time() {
 fn whichever_call_fails_as_a_node_starts_it_says_so_leaves_nothing_and_can_start_again() {
     for qp in KINDS {
         let mut simulation = Simulation::new(0);
-        let (host, _) = simulation.add_node(Worker::builder(), 1, &[]).unwrap();
+        let (host, _) = simulation.start_workers(Worker::builder(), 1, &[]).unwrap();
         let builder = Node::builder().workers(3).qp(qp).listen(ADDRESS);
         let mut failures = 0;
         let server = loop {

@@ -50,7 +50,7 @@ impl Pair {
             while subscription.try_recv().is_some() {}
             topic.try_publish("news").unwrap();
             let update = self.simulation.run(PATIENCE, subscription.recv()).unwrap().unwrap();
-            assert!(matches!(update, Update::Message(_)), "{}: {update:?}", topic.topic());
+            assert!(matches!(update, Update::Publication(_)), "{}: {update:?}", topic.topic());
         }
         // Long enough for the receive pools to grow as far as they will.
         let request = vec![7; 100_000];

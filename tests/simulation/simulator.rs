@@ -53,14 +53,14 @@ fn an_address_belongs_to_its_listener_until_that_node_ends() {
 #[test]
 fn shared_memory_is_unavailable() {
     let builder = Worker::builder().transport(Transport::Shm);
-    let error = Simulation::new(0).add_node(builder, 1, &[]).unwrap_err();
+    let error = Simulation::new(0).start_workers(builder, 1, &[]).unwrap_err();
     assert_eq!(error.to_string(), "a simulated host has only rdma");
 }
 
 #[test]
 #[should_panic = "a simulated worker cannot wait"]
 fn waiting_on_the_virtual_clock_panics_instead_of_hanging() {
-    let (_, mut workers) = Simulation::new(0).add_node(Worker::builder(), 1, &[]).unwrap();
+    let (_, mut workers) = Simulation::new(0).start_workers(Worker::builder(), 1, &[]).unwrap();
     workers[0].wait(Some(Duration::from_millis(1)), |_, _| {});
 }
 

@@ -128,8 +128,8 @@ impl Machine {
         } else {
             let builder = fabric.configure(Worker::builder(), site, &mut rng);
             let (host, workers) = match old {
-                Some(host) => (host, simulation.restart(host, builder, workers).unwrap()),
-                None => simulation.add_node(builder, workers, &quirks).unwrap(),
+                Some(host) => (host, simulation.restart_workers(host, builder, workers).unwrap()),
+                None => simulation.start_workers(builder, workers, &quirks).unwrap(),
             };
             let start =
                 |worker| WorkerProgram::start(worker, site, fabric.group(), &mut book.lock());

@@ -133,7 +133,7 @@ impl Source {
 
     fn next(&mut self) -> Result<Option<Line>, verbline::Error> {
         Ok(match self {
-            Self::Devices(watcher) => watcher.next(GLANCE)?.as_ref().map(Line::of_device),
+            Self::Devices(watcher) => watcher.next(Some(GLANCE))?.as_ref().map(Line::of_device),
             Self::Process(pid, watch) => {
                 watch.next(Some(GLANCE))?.map(|it| Line::of_node(*pid, it))
             }
@@ -153,7 +153,7 @@ impl Line {
             port: event.port(),
             event: event.name().to_owned(),
             code: event.code(),
-            message: event.meaning().to_owned(),
+            message: event.message().to_owned(),
             within: None,
         }
     }

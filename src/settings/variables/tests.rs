@@ -136,6 +136,6 @@ fn a_choice_of_hardware_gives_way_to_a_transport_without_rdma() {
 fn a_real_node_reads_the_variables_and_a_simulated_one_does_not() {
     let builder = Worker::builder().environment([("VERBLINE_POLL", "event")]);
     assert_eq!(builder.clone().build().unwrap().poll_mode(), PollMode::Event);
-    let (_, workers) = crate::sim::Simulation::new(0).add_node(builder, 1, &[]).unwrap();
+    let (_, workers) = crate::sim::Simulation::new(0).start_workers(builder, 1, &[]).unwrap();
     assert_eq!(workers[0].poll_mode(), PollMode::Adaptive);
 }

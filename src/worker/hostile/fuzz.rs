@@ -54,7 +54,7 @@ struct Program {
 impl Program {
     fn new(worker: &mut Worker) -> Self {
         worker.serve("call").unwrap();
-        worker.serve_streams("stream").unwrap();
+        worker.serve_stream("stream").unwrap();
         let (topic, region) = (worker.topic("t").unwrap(), worker.region(REGION_LEN).unwrap());
         let (connection, unended, history, requests, grants) = Default::default();
         Self { connection, unended, history, requests, topic, region, grants }
@@ -314,7 +314,8 @@ impl World {
 fn frames(input: &mut Input<'_>) {
     let mut simulation = Simulation::new(input.within(0..=3));
     let builder = || Worker::builder().max_message_len(LONGEST).stream_window(5000).max_calls(6);
-    let mut workers = [(); 3].map(|()| simulation.add_node(builder(), 1, &[]).unwrap().1.remove(0));
+    let mut workers =
+        [(); 3].map(|()| simulation.start_workers(builder(), 1, &[]).unwrap().1.remove(0));
     let address = workers[VICTIM].listen("127.0.0.1:0").unwrap();
     let kind = input.pick(&[QpKind::Rc, QpKind::Ud, QpKind::Xrc]);
     let dial = |worker: &mut Worker| worker.connect_with(address, ConnectOptions::new().qp(kind));

@@ -17,7 +17,7 @@ fn frame(head: Head, bytes: &[u8]) -> Vec<u8> {
 fn assert_breaks_the_protocol(frames: impl FnOnce([GrantId; 2]) -> Vec<Vec<u8>>) {
     let mut simulation = Simulation::new(0);
     let mut workers =
-        [(); 2].map(|()| simulation.add_node(Worker::builder(), 1, &[]).unwrap().1.remove(0));
+        [(); 2].map(|()| simulation.start_workers(Worker::builder(), 1, &[]).unwrap().1.remove(0));
     let address = workers[0].listen("127.0.0.1:0").unwrap();
     workers[1].connect_with(address, ConnectOptions::new().qp(QpKind::Ud)).unwrap();
     let mut ends = [None; 2];

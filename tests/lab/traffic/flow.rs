@@ -120,7 +120,7 @@ impl Flow {
     fn take(&self, update: Update, interrupted: &mut bool) {
         let (name, record) = (&self.name, &mut *self.record());
         match update {
-            Update::Message(message) => {
+            Update::Publication(message) => {
                 let (topic, sequence) = (message.topic(), message.sequence());
                 assert_eq!(unseal(topic, message.payload()), sequence);
                 let (_, last) = record.position.get_or_insert((topic.into(), sequence - 1));

@@ -89,7 +89,7 @@ impl Contact {
             let mut ledger = book.lock();
             ledger.narrate(format_args!("{number:?}: {update:?}"));
             match update {
-                Ok(Update::Message(it)) => {
+                Ok(Update::Publication(it)) => {
                     ledger.deliver(number, it.topic(), it.sequence(), it.payload());
                 }
                 Ok(Update::Gap(gap)) => ledger.miss(number, gap.missing()),

@@ -77,6 +77,6 @@ pub async fn read_messages(node: Node, book: Book) {
 
 pub async fn read_notices(node: Node, book: Book) {
     while let Ok(notice) = node.notice().await {
-        book.lock().notice(notice.body());
+        book.lock().notice(&notice.payload);
     }
 }

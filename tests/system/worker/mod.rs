@@ -88,7 +88,7 @@ pub struct WorkerProgram {
 impl WorkerProgram {
     pub fn start(mut worker: Worker, site: Site, group: IpAddr, ledger: &mut Ledger) -> Self {
         Method::SERVED.into_iter().for_each(|method| worker.serve(method.name()).unwrap());
-        worker.serve_streams(StreamNumber::METHOD).unwrap();
+        worker.serve_stream(StreamNumber::METHOD).unwrap();
         let group = worker.join(Transport::Rdma, group).unwrap();
         let topics = std::array::from_fn(|topic| match topic {
             MULTICAST => worker.multicast(TOPICS[topic], group).unwrap(),

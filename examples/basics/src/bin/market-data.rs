@@ -137,7 +137,7 @@ impl Subscriber {
     fn follow_until(&mut self, last: u64) -> Result<()> {
         loop {
             match self.ticks.recv().wait_timeout(PATIENCE)? {
-                Update::Message(tick) => {
+                Update::Publication(tick) => {
                     if tick.sequence() <= self.book.sequence {
                         self.skipped += 1;
                     } else {

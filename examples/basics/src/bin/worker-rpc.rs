@@ -5,7 +5,7 @@ use verbline::{Error, Event, Worker};
 fn main() -> Result<(), Error> {
     let mut server = Worker::builder().build()?;
     server.serve("echo")?;
-    server.serve_streams("count")?;
+    server.serve_stream("count")?;
     let prices = server.topic("prices.eur")?;
     let address = server.listen("127.0.0.1:0")?;
 

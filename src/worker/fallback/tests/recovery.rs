@@ -137,7 +137,7 @@ fn a_node_that_was_diverted_to_tcp_goes_back_to_rdma_once_its_stream_has_ended()
         let subscription = subscription.unwrap();
         until(&mut || {
             let _ = topic.try_publish("fast");
-            matches!(subscription.try_recv(), Some(Ok(crate::Update::Message(_))))
+            matches!(subscription.try_recv(), Some(Ok(crate::Update::Publication(_))))
         });
     }
 }
