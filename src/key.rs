@@ -22,7 +22,7 @@ impl SharedKey {
     ///
     /// # Errors
     ///
-    /// If there are fewer than 16 or more than 4,096.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if there are fewer than 16 or more than 4,096.
     pub fn new(secret: impl AsRef<[u8]>) -> Result<Self, Error> {
         Self::checked(secret.as_ref(), "the key")
     }
@@ -32,7 +32,8 @@ impl SharedKey {
     ///
     /// # Errors
     ///
-    /// If the file cannot be read, or [`new`](Self::new) would refuse what is left.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the file cannot be read, or [`new`](Self::new)
+    /// would refuse what is left.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let name = format!("the key file {:?}", path.as_ref());
         let mut content = Vec::new();

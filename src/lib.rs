@@ -18,6 +18,19 @@
 //!   [`Peer`]s dial and resubscribe by themselves.
 //! - A [`Worker`] is one reactor that the program polls. It never blocks, and lends what arrives
 //!   to a callback. It is the faster of the two, since nothing changes threads.
+//!
+//! An [`Error`] has a [kind](ErrorKind) for what went wrong, and an [outcome](Outcome) for what
+//! became of the request. Dropping a [`Call`], an [`Open`] or a [`Subscribe`] cancels it, and
+//! dropping an [`Operation`] loses nothing unless its method says so.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `cli`, the default | the `verbline` command; a library can leave it out |
+//! | `serde` | typed calls |
+//! | `tokio` | reactors as tasks, and the async I/O, stream and sink traits |
+//! | `tower` | methods as services, and services as handlers |
+//! | `sim` | whole systems in one process, on a virtual clock and a seed |
+//! | `rdma-sys` | libibverbs linked at build time, instead of loaded at run time |
 
 #![forbid(unsafe_code)]
 

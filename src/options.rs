@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::wire::channel::LagCode;
 use crate::{DatagramAddress, Metadata, QpKind};
 
-/// Choices for one connection, for [`Worker::connect_with`](crate::Worker::connect_with).
+/// Choices for one connection, for [`Worker::connect_with`](crate::Worker::connect_with) or
+/// [`Node::peer_with`](crate::Node::peer_with).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ConnectOptions {

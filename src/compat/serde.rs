@@ -70,7 +70,7 @@ impl Peer {
 }
 
 /// A [`Call`] whose reply is decoded. If it cannot be, the error is of the kind
-/// [`Codec`](ErrorKind::Codec).
+/// [`Codec`](ErrorKind::Codec). Dropping it cancels the call and its handler.
 #[must_use = "it does nothing until it is awaited, waited for or started"]
 pub struct TypedCall<R>(Call, PhantomData<fn() -> R>);
 
@@ -99,12 +99,17 @@ impl<R: DeserializeOwned> TypedCall<R> {
     ///
     /// # Errors
     ///
-    /// Why there is no reply, or why it does not decode.
+    /// As for [`Call::wait`], and [`Codec`](ErrorKind::Codec) if the request does not encode or the
+    /// reply does not decode.
     pub fn wait(self) -> Result<R, Error> {
         decode("reply", &self.0.wait()?)
     }
 
     /// As [`Call::try_wait`].
+    ///
+    /// # Panics
+    ///
+    /// If it has returned the result before.
     pub fn try_wait(&mut self) -> Option<Result<R, Error>> {
         self.0.try_wait().map(|reply| decode("reply", &reply?))
     }

@@ -23,7 +23,9 @@ impl TokioWorker {
     ///
     /// # Errors
     ///
-    /// If the runtime has no I/O driver or has been shut down, or descriptors have run out.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the runtime has no I/O driver,
+    /// [`Closed`](crate::ErrorKind::Closed) if it has been shut down, and
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if descriptors have run out.
     pub fn new(worker: Worker, runtime: &Handle) -> Result<Self, Error> {
         Pacer::new(&worker, runtime).map(|pacer| Self { worker, pacer })
     }
@@ -33,7 +35,7 @@ impl TokioWorker {
     ///
     /// # Errors
     ///
-    /// If the runtime has been shut down.
+    /// [`Closed`](crate::ErrorKind::Closed) if the runtime has been shut down.
     ///
     /// # Panics
     ///

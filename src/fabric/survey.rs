@@ -31,7 +31,7 @@ impl Survey {
     ///
     /// # Errors
     ///
-    /// If one of those has a bad value.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if one of those has a bad value.
     pub fn of<T>(builder: &Builder<T>) -> Result<Self, Error> {
         Ok(Self { wanted: builder.settings.clone().overridden()?.verbs, near: None })
     }

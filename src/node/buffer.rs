@@ -8,7 +8,7 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// If the system has not that much memory.
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if there is not that much memory.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
         Buffer::new(&self.0.blocks, len)
     }

@@ -81,8 +81,8 @@ impl NodeBuilder {
     ///
     /// # Errors
     ///
-    /// If a setting is invalid, a transport or device that was named cannot be used, an address
-    /// cannot be [listened on](Worker::listen), or a thread cannot be started or pinned.
+    /// As for [`build`](Builder::build), [`Worker::listen`] and [`Worker::pin`], and
+    /// [`Exhausted`](ErrorKind::Exhausted) if a thread cannot be started.
     pub fn start(self) -> Result<Node, Error> {
         let Self { settings, threads } = self;
         let workers = Builder { settings, threads: () }.build_many(threads.count()?)?;

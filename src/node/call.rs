@@ -77,6 +77,14 @@ impl Peer {
     ///
     /// Those beyond what a connection takes wait their turn. With 65,536 calls to this peer under
     /// way, another fails as [`Full`](ErrorKind::Full).
+    ///
+    /// # Errors
+    ///
+    /// The call fails as [`InvalidInput`](ErrorKind::InvalidInput) for a malformed name,
+    /// [`UnknownMethod`](ErrorKind::UnknownMethod) or [`Overloaded`](ErrorKind::Overloaded) if the
+    /// peer turns it away, [`Remote`](ErrorKind::Remote) if the handler fails,
+    /// [`TooLarge`](ErrorKind::TooLarge), [`TimedOut`](ErrorKind::TimedOut), or with the reason why
+    /// the [dial](Self::connect) or the connection failed.
     pub fn call(&self, method: &str, request: impl Into<Bytes>) -> Call {
         self.call_or_fail(method, Ok(request.into()))
     }
@@ -118,7 +126,8 @@ impl Call {
     ///
     /// # Errors
     ///
-    /// Why there is no reply.
+    /// As for [`Peer::call`], and [`InvalidInput`](ErrorKind::InvalidInput) where [blocking is
+    /// refused](crate::Operation::wait).
     ///
     /// # Panics
     ///

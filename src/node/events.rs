@@ -130,7 +130,7 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// Once the node has been shut down and none is left.
+    /// [`Closed`](crate::ErrorKind::Closed) once the node has been shut down and none is left.
     pub fn event(&self) -> Operation<impl Future<Output = Result<NodeEvent, Error>> + Send + '_> {
         Operation::new(&self.0, self.0.events.until(|events| events.take(&self.0.shared)))
     }

@@ -77,7 +77,7 @@ impl Listener {
     ///
     /// # Errors
     ///
-    /// Once the node has been shut down.
+    /// [`Closed`](crate::ErrorKind::Closed) once the node has been shut down.
     pub fn accept(
         &self,
     ) -> Operation<impl Future<Output = Result<(Request, Stream), Error>> + Send + '_> {

@@ -72,7 +72,7 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// Once the node has been shut down and none is left.
+    /// [`Closed`](ErrorKind::Closed) once the node has been shut down and none is left.
     pub fn recv(&self) -> Operation<impl Future<Output = Result<Message, Error>> + Send + '_> {
         Operation::new(&self.0, self.0.inbox.until(|inbox| inbox.take(&self.0.shared)))
     }
@@ -110,11 +110,14 @@ impl Peer {
     /// arrive in order, at its [`Node::recv`] or as its worker's
     /// [`Event::Message`](crate::Event::Message). Only [`flush`](Self::flush) says that they have.
     ///
+    /// Dropping this before it is ready does not send the message, but a dial that has begun goes
+    /// on.
+    ///
     /// # Errors
     ///
-    /// If it is too large or the dial fails. If a connection has failed with messages that were not
-    /// flushed, the next send or flush says so, with the outcome [`Unknown`](Outcome::Unknown). A
-    /// send that fails has not sent its own message.
+    /// [`TooLarge`](ErrorKind::TooLarge), or why the [dial](Self::connect) failed. If a connection
+    /// has failed with messages that were not flushed, the next send or flush says so, with the
+    /// outcome [`Unknown`](Outcome::Unknown). A send that fails has not sent its own message.
     pub fn send<M: Into<Bytes>>(
         &self,
         message: M,
@@ -150,6 +153,8 @@ impl Peer {
     }
 
     /// Waits until the peer's node has every message that has been [sent](Self::send) to it.
+    ///
+    /// Dropping this stops only the wait. A loss is then reported by the next send or flush.
     ///
     /// # Errors
     ///

@@ -99,7 +99,8 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// As for [`Worker::listen`](crate::Worker::listen), and once the node is shutting down.
+    /// As for [`Worker::listen`](crate::Worker::listen), and [`Closed`](crate::ErrorKind::Closed)
+    /// once the node is shutting down.
     pub fn listen(&self, address: impl fmt::Display) -> Result<SocketAddr, Error> {
         // Held throughout, so that a shutdown cannot stop the listening before it has begun.
         let mut addresses = self.0.addresses.lock();
@@ -119,7 +120,7 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// Once the node has been shut down.
+    /// [`Closed`](crate::ErrorKind::Closed) once the node has been shut down.
     pub fn metrics(
         &self,
     ) -> Operation<impl Future<Output = Result<Metrics, Error>> + Send + use<>> {

@@ -146,7 +146,8 @@ impl<F: Future> Operation<F> {
         }
     }
 
-    /// Like [`wait`](Self::wait), but gives up after `timeout`.
+    /// Like [`wait`](Self::wait), but drops it after `timeout`. The outcome of that error is
+    /// always [`NotSent`](Outcome::NotSent), and says nothing of what was sent before.
     ///
     /// # Errors
     ///

@@ -131,7 +131,10 @@ impl Peer {
     ///
     /// # Errors
     ///
-    /// Why the dial failed.
+    /// Why the dial failed: usually [`Unreachable`](crate::ErrorKind::Unreachable),
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), [`Refused`](crate::ErrorKind::Refused) or
+    /// [`Unauthenticated`](crate::ErrorKind::Unauthenticated), or
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed address.
     pub fn connect(&self) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
         Operation::new(&self.node, async {
             let answer = Answer::default();

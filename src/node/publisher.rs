@@ -59,13 +59,17 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// If the topic is malformed, or the node has 65,536 of them.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the topic is malformed, and
+    /// [`Exhausted`](ErrorKind::Exhausted) if the node has 65,536 of them.
     pub fn publisher(&self, topic: &str) -> Result<Publisher, Error> {
         self.add_topic(topic, None)
     }
 
     /// Joins a multicast group on every reactor, and returns its address. Each reactor stands
     /// still while it does what [`Worker::join`](crate::Worker::join) does.
+    ///
+    /// If this is dropped before it is ready, some reactors may have joined. Join again before
+    /// using the group.
     ///
     /// # Errors
     ///
@@ -94,7 +98,8 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// Also if the node is not in the group, or the topic exists without it.
+    /// Also [`InvalidInput`](ErrorKind::InvalidInput) if the node is not in the group, or the topic
+    /// exists without it.
     pub fn multicast(&self, topic: &str, group: DatagramAddress) -> Result<Publisher, Error> {
         self.add_topic(topic, Some(group))
     }
@@ -144,7 +149,8 @@ impl Publisher {
     ///
     /// # Errors
     ///
-    /// If it is too large, or the node is shutting down.
+    /// [`TooLarge`](ErrorKind::TooLarge), or [`Closed`](ErrorKind::Closed) once the node is
+    /// shutting down.
     pub fn publish<M: Into<Bytes>>(
         &self,
         message: M,
@@ -176,7 +182,7 @@ impl Publisher {
     ///
     /// # Errors
     ///
-    /// If the node is shutting down.
+    /// [`Closed`](ErrorKind::Closed) once the node is shutting down.
     pub fn wait_for_subscribers(
         &self,
         count: usize,

@@ -88,7 +88,7 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// If there is not that much memory.
+    /// [`Exhausted`](ErrorKind::Exhausted) if there is not that much memory.
     pub fn region(&self, len: usize) -> Result<Region, Error> {
         Region::new(&self.0.blocks, len)
     }
@@ -98,7 +98,7 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// Once the node has been shut down and none is left.
+    /// [`Closed`](ErrorKind::Closed) once the node has been shut down and none is left.
     pub fn notice(&self) -> Operation<impl Future<Output = Result<Notice, Error>> + Send + '_> {
         Operation::new(&self.0, self.0.notices.until(|notices| notices.take(&self.0.shared)))
     }

@@ -57,8 +57,10 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// If the name is empty, longer than 200 bytes, has a control character or is already served,
-    /// or the node is shutting down.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the name is empty, longer than 200
+    /// bytes, has a control character or is already served. [`Closed`](crate::ErrorKind::Closed)
+    /// once the node is shutting down, and [`Exhausted`](crate::ErrorKind::Exhausted) if the
+    /// handler threads cannot be started.
     pub fn serve<H, F, R>(&self, method: &str, handler: H) -> Result<(), Error>
     where
         H: Fn(Request) -> F + Send + Sync + 'static,

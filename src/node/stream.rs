@@ -67,7 +67,8 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// If it is too large, this side has finished, or the stream has ended.
+    /// [`TooLarge`](crate::ErrorKind::TooLarge), [`Closed`](crate::ErrorKind::Closed) if this side
+    /// has finished or the stream has ended well, or why the stream has failed.
     pub fn send<M: Into<Bytes>>(
         &self,
         message: M,
@@ -116,6 +117,9 @@ impl Stream {
     /// then does the side that opened it know that the handler did not fail. On the serving side
     /// it ends the stream well, whatever the handler returns afterwards.
     ///
+    /// Once this has been polled, dropping it leaves this side finished, and what it has discarded
+    /// is gone.
+    ///
     /// # Errors
     ///
     /// Why the stream has failed.
@@ -157,6 +161,12 @@ pub struct Open {
 
 impl Peer {
     /// Opens a stream to a method that the peer [serves](crate::Node::serve_stream).
+    ///
+    /// # Errors
+    ///
+    /// The opening fails as [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed name,
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), or with the reason why the [dial](Self::connect)
+    /// failed.
     pub fn open(&self, method: &str) -> Open {
         let method = Name::new(method).map_err(|why| Error::bad_name("method", method, why));
         Open {
@@ -193,7 +203,8 @@ impl Open {
     ///
     /// # Errors
     ///
-    /// Why it could not be opened.
+    /// As for [`Peer::open`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) where [blocking
+    /// is refused](Operation::wait).
     ///
     /// # Panics
     ///

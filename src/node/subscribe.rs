@@ -31,6 +31,13 @@ pub struct Subscribe {
 impl Peer {
     /// Subscribes to the peer's topics that match `pattern`, now and later. In a pattern `*`
     /// stands for one part between dots, and a final `>` for one or more.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed pattern or a
+    /// group that has not been joined, [`Overloaded`](crate::ErrorKind::Overloaded) if the
+    /// publisher turns it away, [`TimedOut`](crate::ErrorKind::TimedOut), or with the reason why
+    /// the [dial](Self::connect) failed.
     pub fn subscribe(&self, pattern: &str) -> Subscribe {
         let pattern =
             topic::pattern(pattern).map_err(|why| Error::bad_name("pattern", pattern, why));
@@ -71,7 +78,8 @@ impl Subscribe {
     ///
     /// # Errors
     ///
-    /// Why it has not.
+    /// As for [`Peer::subscribe`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) where
+    /// [blocking is refused](crate::Operation::wait).
     ///
     /// # Panics
     ///

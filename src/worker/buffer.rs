@@ -10,7 +10,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the system has not that much memory.
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if there is not that much memory.
     pub fn buffer(&self, len: usize) -> Result<Buffer, Error> {
         Buffer::new(self.blocks(), len)
     }

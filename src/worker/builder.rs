@@ -247,7 +247,10 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// If a setting or a variable is invalid, or a transport or device that was named cannot be used.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a bad setting or variable,
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if a transport or device that was named
+    /// cannot be used, and [`Exhausted`](crate::ErrorKind::Exhausted) if memory, descriptors or
+    /// threads run out.
     pub fn build(self) -> Result<Worker, Error> {
         Ok(self.build_many(1)?.remove(0))
     }

@@ -41,7 +41,8 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the name is empty, longer than 200 bytes, has a control character or is already served.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the name is empty, longer than 200
+    /// bytes, has a control character or is already served.
     pub fn serve(&mut self, method: &str) -> Result<(), Error> {
         self.add_method(method, Purpose::Call)
     }
@@ -247,7 +248,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the call has been answered or cancelled.
+    /// [`SendError::Closed`] if the call has been answered or cancelled.
     pub fn reject(
         &mut self,
         CallId(key): CallId,

@@ -87,7 +87,8 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the node does not have that transport. Datagrams are not authenticated, so on RDMA also
+    /// [`Unavailable`](ErrorKind::Unavailable) on TCP, or if the node does not have that transport.
+    /// Datagrams are not authenticated, so on RDMA it is [`InvalidInput`](ErrorKind::InvalidInput)
     /// unless the node has [opted out](crate::Builder::no_auth) and has no key.
     pub fn bind_datagrams(&mut self, transport: Transport) -> Result<DatagramAddress, Error> {
         self.binding(transport).map(|binding| binding.address)
@@ -108,7 +109,8 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If datagrams cannot be bound, `group` is not a multicast address, or the device refuses.
+    /// As for [`bind_datagrams`](Self::bind_datagrams), [`InvalidInput`](ErrorKind::InvalidInput)
+    /// if `group` is not a multicast address, or why the device refused.
     pub fn join(&mut self, transport: Transport, group: IpAddr) -> Result<DatagramAddress, Error> {
         if !group.to_canonical().is_multicast() {
             let message = format!(

@@ -227,7 +227,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the thread may not run there.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the thread may not run there.
     pub fn pin(&mut self, core: usize) -> Result<(), Error> {
         const CORES_IN_A_SET: usize = 1024;
         if core < CORES_IN_A_SET && core_affinity::set_for_current(CoreId { id: core }) {
@@ -247,8 +247,9 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the address cannot be bound, or is off loopback and the node has neither a
-    /// [key](Builder::key) nor [opted out](Builder::no_auth).
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the address is malformed, unknown, taken or not
+    /// this host's, or is off loopback and the node has neither a [key](Builder::key) nor [opted
+    /// out](Builder::no_auth).
     pub fn listen(&mut self, address: impl fmt::Display) -> Result<SocketAddr, Error> {
         self.node.listen(self.index, address)
     }
@@ -258,12 +259,14 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the address is malformed, or the worker has its [limit](Builder::max_connections).
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the address is malformed, and
+    /// [`Exhausted`](ErrorKind::Exhausted) if the worker has its [limit](Builder::max_connections).
+    /// No event follows.
     pub fn connect(&mut self, address: impl fmt::Display) -> Result<ConnectionId, Error> {
         self.connect_with(address, ConnectOptions::new().qp(self.settings.qp.unwrap_or_default()))
     }
 
-    /// Like [`connect`](Self::connect), with a choice of QP kind and of remote worker.
+    /// Like [`connect`](Self::connect), with a choice of QP kind, remote worker and name.
     ///
     /// # Errors
     ///

@@ -105,8 +105,8 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// As for [`topic`](Self::topic), if the worker is not in the group, or if the topic exists
-    /// without it.
+    /// As for [`topic`](Self::topic), and [`InvalidInput`](ErrorKind::InvalidInput) if the worker
+    /// is not in the group, or the topic exists without it.
     pub fn multicast(&mut self, name: &str, group: DatagramAddress) -> Result<TopicId, Error> {
         let invalid =
             |why| Error::new(ErrorKind::InvalidInput, format!("cannot multicast {name:?}: {why}"));

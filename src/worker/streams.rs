@@ -103,7 +103,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If it has ended or been released, or was opened by this side.
+    /// [`SendError::Closed`] if it has ended or been released, or was opened by this side.
     pub fn reject_stream(
         &mut self,
         stream: StreamId,

@@ -16,7 +16,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the pattern is malformed, and as for [`call`](Self::call).
+    /// [`SendError::InvalidName`] if the pattern is malformed, and as for [`call`](Self::call).
     pub fn subscribe(
         &mut self,
         connection: ConnectionId,
@@ -29,7 +29,8 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// As for [`subscribe`](Self::subscribe), and if the worker is not in the group.
+    /// As for [`subscribe`](Self::subscribe), and [`SendError::NotJoined`] if the worker is not in
+    /// the group.
     pub fn subscribe_with(
         &mut self,
         connection: ConnectionId,

@@ -160,7 +160,8 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If the name is malformed, or the worker has 65,536 topics.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the name is malformed, and
+    /// [`Exhausted`](ErrorKind::Exhausted) if the worker has 65,536 topics.
     pub fn topic(&mut self, name: &str) -> Result<TopicId, Error> {
         match self.topics.by_name.get(name) {
             Some(&topic) => Ok(topic),

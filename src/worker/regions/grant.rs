@@ -157,8 +157,9 @@ impl Grant {
     ///
     /// # Errors
     ///
-    /// If the device could not deregister the range. The peer may then still reach it, so it stays
-    /// [in use](ErrorKind::InUse) for good. A drop withholds it in the same way.
+    /// [`Transport`](ErrorKind::Transport) if the device could not deregister the range. The peer
+    /// may then still reach it, so it stays [in use](ErrorKind::InUse) for good. A drop withholds
+    /// it in the same way.
     pub fn revoke(self) -> Result<(), Error> {
         self.hold.revoke()
     }

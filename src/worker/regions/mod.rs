@@ -121,7 +121,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// If there is not that much memory.
+    /// [`Exhausted`](ErrorKind::Exhausted) if there is not that much memory.
     pub fn region(&self, len: usize) -> Result<Region, Error> {
         Region::new(self.blocks(), len)
     }
