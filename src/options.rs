@@ -33,8 +33,8 @@ impl ConnectOptions {
     }
 
     /// Connects only if the node at the address has this [name](crate::Builder::name). Otherwise
-    /// it fails as [`WrongPeer`](crate::ErrorKind::WrongPeer), and that node is sent no message and sees
-    /// no connection. It guards against a wrong or reused address, not against a peer that lies.
+    /// it fails as [`WrongPeer`](crate::ErrorKind::WrongPeer), and that node is sent no message and
+    /// sees no connection. It guards against a wrong or reused address, not a peer that lies.
     pub fn peer_name(self, name: impl Into<String>) -> Self {
         Self { peer_name: Some(name.into()), ..self }
     }

@@ -243,8 +243,8 @@ impl Worker {
             .unwrap_or(Err(SendError::Closed))
     }
 
-    /// Fails a request. The caller's error is of the kind [`Remote`](crate::ErrorKind::Remote), and has
-    /// the first 4 KiB of `reason`.
+    /// Fails a request. The caller's error is of the kind [`Remote`](crate::ErrorKind::Remote),
+    /// and has the first 4 KiB of `reason`.
     ///
     /// # Errors
     ///
