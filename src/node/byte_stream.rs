@@ -26,8 +26,11 @@ const LONGEST_WRITE: usize = 64 << 10;
 /// - A read gives 0 only after the peer has finished. Any other end is an error, which
 ///   [holds](io::Error::downcast) an [`Error`].
 ///
-/// Dropping it finishes the stream for every clone, and what was written is still delivered. A
-/// peer that then sends more than a [window](crate::Builder::stream_window) sees it end.
+/// Dropping it finishes the stream for every clone, and what was written is still delivered. In a
+/// [handler](crate::Node::serve_stream) that waits for the handler to return, so that its failure
+/// is not read as the end. The opener's is cancelled, with whatever has not left yet, if the peer
+/// then sends more than a [window](crate::Builder::stream_window) or
+/// [stalls](crate::Builder::stall_timeout) without finishing.
 #[derive(Debug)]
 pub struct ByteStream {
     stream: Stream,
@@ -150,7 +153,7 @@ impl Drop for ByteStream {
                 pipe.finish();
                 pipe.say(Farewell::HangUp { discarded: 0 });
             } else {
-                pipe.say(Farewell::Release);
+                pipe.let_go();
             }
         }
     }

@@ -34,7 +34,7 @@ pub(super) enum Farewell {
     /// These follow what has been sent.
     Release,
     Reject(String),
-    /// The opener's: it waits for the peer to finish, and cancels one that goes on sending.
+    /// The opener's: it waits for the peer to finish, and cancels one that stalls or sends on.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     HangUp {
         discarded: usize,
@@ -56,6 +56,8 @@ pub(super) struct PipeState {
     pub finished: bool,
     /// On the serving side: nothing can fail it any more, so it may end once both have finished.
     pub concluded: bool,
+    /// It is to be released as soon as it is concluded.
+    pub let_go: bool,
     /// Counts of messages.
     pub accepted: u64,
     pub sync_asked: u64,
@@ -172,6 +174,21 @@ impl Pipe {
         let mut state = self.state.lock();
         state.concluded = true;
         self.remind(&mut state);
+        if state.let_go {
+            drop(state);
+            self.say(Farewell::Release);
+        }
+    }
+
+    /// Ends the serving side well, but not while a handler may yet fail it.
+    #[cfg(feature = "tokio")]
+    pub fn let_go(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        state.let_go = true;
+        if state.concluded {
+            drop(state);
+            self.say(Farewell::Release);
+        }
     }
 
     pub fn finish(self: &Arc<Self>) {

@@ -87,6 +87,22 @@ pub fn dropping_delivers_what_was_written_and_stops_a_peer_that_sends_on(world: 
     });
 }
 
+pub fn a_dropped_stream_gives_up_on_a_peer_that_never_finishes(world: &World) {
+    run(async {
+        let (server, peer) = pair(world.builder().stall_timeout(Duration::from_secs(1)));
+        let listener = server.listener("bytes").unwrap();
+        let (mut near, mut far) = connect(&peer, &listener).await;
+        near.write_all(b"last words").await.unwrap();
+        drop(near);
+        while far.flush().await.is_ok() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let mut read = String::new();
+        far.read_to_string(&mut read).await.unwrap();
+        assert_eq!(read, "last words");
+    });
+}
+
 pub fn only_a_finish_reads_as_the_end_and_every_other_end_is_an_error(world: &World) {
     run(async {
         let (server, peer) = pair(world.builder());
@@ -101,6 +117,15 @@ pub fn only_a_finish_reads_as_the_end_and_every_other_end_is_an_error(world: &Wo
         assert_eq!(kinds(failed.read_to_end(&mut read).await), (Io::ConnectionReset, Kind::Remote));
         assert_eq!(read, b"some");
         assert_eq!(kinds(failed.flush().await).1, Kind::Remote);
+
+        let fail_as_bytes = |_, stream: Stream| async move {
+            ByteStream::from(stream).write_all(b"half").await?;
+            Err("the disk is gone".into())
+        };
+        server.serve_stream("half", fail_as_bytes).unwrap();
+        let (mut half, mut read) = (ByteStream::from(peer.open("half").await.unwrap()), vec![]);
+        assert_eq!(kinds(half.read_to_end(&mut read).await).1, Kind::Remote);
+        assert_eq!(read, b"half");
 
         let mut unknown = ByteStream::from(peer.open("unknown").await.unwrap());
         assert_eq!(kinds(unknown.read_u8().await), (Io::ConnectionRefused, Kind::UnknownMethod));

@@ -73,15 +73,17 @@ impl Core {
 
     /// Does whatever a pipe's handles have asked for, as far as there is room.
     pub(super) fn attend(&mut self, worker: &mut Worker, pipe: &Pipe) {
-        let (id, flushing) = pipe.state.update(|state| {
+        let (id, awaits_peer) = pipe.state.update(|state| {
             state.attended = false;
             if let Some(id) = state.id {
                 pump(worker, id, state, pipe.window);
             }
-            (state.id, state.synced < state.sync_asked)
+            // No handle is left to give up on a peer that never finishes.
+            let hung_up = matches!(state.farewell, Some(Farewell::HangUp { .. }));
+            (state.id, hung_up || state.synced < state.sync_asked)
         });
         let Some(id) = id else { return drop(self.withdraw(pipe.route, pipe.ticket)) };
-        if flushing
+        if awaits_peer
             && let Some(stream) = self.streams.get_mut(&id).filter(|it| it.flush_deadline.is_none())
         {
             let deadline = self.shared.environment.now() + self.shared.settings.stall_timeout;
