@@ -11,6 +11,7 @@ use super::operation::{Home, ThreadRole};
 use super::reactor::{LONGEST_BACKOFF, Reactor, SHORTEST_BACKOFF};
 use super::shared::{Handle, Shared};
 use super::tasks::{Spawner, Task, Tasks};
+use crate::settings::Settings;
 use crate::{Builder, Error, ErrorKind, QpKind, Worker};
 
 /// Settings for a [`Node`]: all those of a worker's [`Builder`], and its threads.
@@ -59,7 +60,7 @@ impl NodeBuilder {
     /// The longest pause between dials of a [`Peer`](crate::Peer) that does not answer, and so
     /// how late its return may be noticed. The default is 1 s, and the least 5 ms.
     pub fn max_redial_interval(mut self, interval: Duration) -> Self {
-        self.threads.longest_backoff = Some(interval);
+        self.threads.longest_backoff = Some(interval.min(Settings::LONGEST_WAIT));
         self
     }
 

@@ -1,6 +1,6 @@
 //! Admits a limited number at a time, in the order in which they came.
 //!
-//! Room is handed straight to the first in line, so each departure wakes one task however many wait.
+//! Room is handed straight to the first in line, so a departure wakes only those that fit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -64,8 +64,15 @@ impl Permit {
     pub fn poll_admitted(&mut self, context: &Context<'_>) -> Poll<()> {
         let Some(turn) = self.turn else { return Poll::Ready(()) };
         let mut waker = context.waker().clone();
-        if let Some(waiting) = self.gate.state.lock().line.get_mut(&turn) {
+        let mut state = self.gate.state.lock();
+        if let Some(waiting) = state.line.get_mut(&turn) {
             std::mem::swap(waiting, &mut waker);
+            return Poll::Pending;
+        }
+        // Those admitted with it weighed nothing then. The next to leave admits it again.
+        if state.weight >= self.gate.most_weight {
+            state.holders -= 1;
+            state.line.insert(turn, waker);
             return Poll::Pending;
         }
         self.turn = None;

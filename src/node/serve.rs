@@ -32,6 +32,10 @@ pub(super) enum Service {
 pub(super) struct Run(Pin<Box<dyn Future<Output = Result<Bytes, HandlerError>> + Send>>);
 
 impl Run {
+    pub fn new(work: impl Future<Output = Result<Bytes, HandlerError>> + Send + 'static) -> Self {
+        Self(Box::pin(work))
+    }
+
     /// Its answer, unless it has to wait. Then only a task's poll gives it a real waker.
     pub fn try_finish(&mut self) -> Option<Result<Bytes, String>> {
         let poll = || Some(poll_once(&mut self.0)?.map_err(|error| error.to_string()));
@@ -70,7 +74,7 @@ impl Node {
         let handler = Arc::new(handler);
         let begin = move |request| {
             let handler = Arc::clone(&handler);
-            Run(Box::pin(async move { handler(request).await.map(Into::into) }))
+            Run::new(async move { handler(request).await.map(Into::into) })
         };
         self.add_service(method, Service::Async(Arc::new(begin))).map(drop)
     }

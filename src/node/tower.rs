@@ -4,6 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_lite::future::Boxed;
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use tower_service::Service;
 
 use super::gate::{Gate, Permit};
+use super::serve::{self, Run};
 use super::{Call, HandlerError, Node, Peer, Request};
 use crate::wire::name::Name;
 use crate::{CallOptions, Error, ErrorKind};
@@ -29,7 +31,8 @@ const MOST_REQUEST_BYTES: usize = 4 << 20;
 ///
 /// A dial that fails makes it ready too, and fails the next call, since tower discards a service
 /// whose `poll_ready` has failed. That is kept for a malformed name and a node that has been shut
-/// down. A call without a reservation fails as [`Full`](ErrorKind::Full).
+/// down. A later `poll_ready` forgets a failure that is older than the
+/// [redial interval](crate::Builder::max_redial_interval), or if the peer is back. A call without a reservation fails as [`Full`](ErrorKind::Full).
 pub struct Method {
     peer: Peer,
     name: Result<Name, Error>,
@@ -40,7 +43,8 @@ pub struct Method {
 enum Readiness {
     Unasked,
     Dialling(Mutex<Boxed<Result<(), Error>>>),
-    Unreachable(Error),
+    /// With the time after which it says nothing of the peer any more.
+    Unreachable(Error, Instant),
     InLine(Permit),
     Reserved(Permit),
 }
@@ -72,6 +76,11 @@ impl Service<Bytes> for Method {
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.name.as_ref().map_err(Error::clone)?;
+        if let Readiness::Unreachable(_, until) = self.readiness
+            && (self.peer.is_connected() || self.peer.node.environment.now() > until)
+        {
+            self.readiness = Readiness::Unasked;
+        }
         loop {
             self.peer.node.check_running()?;
             self.readiness = match &mut self.readiness {
@@ -82,7 +91,10 @@ impl Service<Bytes> for Method {
                 }
                 Readiness::Dialling(dial) => match ready!(dial.get_mut().as_mut().poll(context)) {
                     Ok(()) => self.join_line(),
-                    Err(error) => Readiness::Unreachable(error),
+                    Err(error) => {
+                        let node = &self.peer.node;
+                        Readiness::Unreachable(error, node.environment.now() + node.longest_backoff)
+                    }
                 },
                 Readiness::InLine(permit) => {
                     ready!(permit.poll_admitted(context));
@@ -91,7 +103,7 @@ impl Service<Bytes> for Method {
                         other => other,
                     }
                 }
-                Readiness::Unreachable(_) | Readiness::Reserved(_) => return Poll::Ready(Ok(())),
+                Readiness::Unreachable(..) | Readiness::Reserved(_) => return Poll::Ready(Ok(())),
             };
         }
     }
@@ -99,7 +111,7 @@ impl Service<Bytes> for Method {
     fn call(&mut self, request: Bytes) -> Call {
         let reserved = match std::mem::replace(&mut self.readiness, Readiness::Unasked) {
             Readiness::Reserved(permit) => Ok(permit),
-            Readiness::Unreachable(error) => Err(error),
+            Readiness::Unreachable(error, _) => Err(error),
             _ => {
                 Err(Error::new(ErrorKind::Full, "the service was not ready; wait for `poll_ready`"))
             }
@@ -145,18 +157,20 @@ impl Node {
         // A service remembers one waker and one reservation, so only one request may ask it.
         let gate = Gate::new(1, usize::MAX);
         let service = Arc::new(Mutex::new(Ok(service)));
-        self.serve(method, move |request| {
+        let begin = move |request| {
+            // As it arrives, since tasks on several threads start in any order.
             let (mut turn, service) = (gate.join(), Arc::clone(&service));
-            async move {
+            Run::new(async move {
                 poll_fn(|context| turn.poll_admitted(context)).await;
                 let mut request = Some(request);
                 let begin =
                     poll_fn(|context| poll_call(&mut service.lock(), context, &mut request));
                 let response = begin.await?;
                 drop(turn);
-                response.await.map_err(Into::into)
-            }
-        })
+                response.await.map(Into::into).map_err(Into::into)
+            })
+        };
+        self.add_service(method, serve::Service::Async(Arc::new(begin))).map(drop)
     }
 }
 

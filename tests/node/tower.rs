@@ -58,10 +58,20 @@ pub fn long_requests_fill_a_method_sooner(world: &World) {
     let (held, mut hold, body) = (Held::serve(&server), peer.service("hold"), numbered(1, 1 << 20));
     let calls = [(); 4].map(|()| reserve(world, &hold).call(body.clone()));
     world.until("all are held", || held.count() == 4);
-    assert!(Bell::new().poll(&mut readiness(&mut hold)).is_pending());
+    let (mut next, bell) = (hold.clone(), Bell::new());
+    for method in [&mut hold, &mut next] {
+        assert!(Bell::new().poll(&mut readiness(method)).is_pending());
+    }
     held.take().into_iter().for_each(|(_, responder)| responder.reply(""));
-    world.wait(readiness(&mut hold)).unwrap();
     calls.into_iter().for_each(|call| drop(world.wait(call).unwrap()));
+
+    // There was room for both, until the first of them took it all.
+    world.wait(readiness(&mut hold)).unwrap();
+    let whole = hold.call(numbered(2, 4 << 20));
+    assert!(bell.poll(&mut readiness(&mut next)).is_pending());
+    drop(whole);
+    world.until("the next is woken", || bell.has_rung());
+    world.wait(readiness(&mut next)).unwrap();
 }
 
 pub fn a_failed_dial_fails_one_call_and_leaves_the_service_usable(world: &World) {
@@ -72,10 +82,17 @@ pub fn a_failed_dial_fails_one_call_and_leaves_the_service_usable(world: &World)
     let unsent = world.wait(method.call(Bytes::new()));
     assert_eq!(failure(unsent), (Kind::Unreachable, Outcome::NotSent));
 
+    let (peer, mut forgetful) = (client.peer(address), method.clone());
+    world.wait(readiness(&mut forgetful)).unwrap();
+
     let server = world.server_at(world.builder(), address);
     server.serve_inline("from", |it| Ok(it.metadata().get("from").unwrap().to_vec())).unwrap();
     world.wait(readiness(&mut method)).unwrap();
     assert_eq!(world.wait(method.call(Bytes::new())).unwrap(), "tower");
+    // A failure that nobody collected is not kept for a peer that is back.
+    assert!(peer.is_connected());
+    world.wait(readiness(&mut forgetful)).unwrap();
+    assert_eq!(world.wait(forgetful.call(Bytes::new())).unwrap(), "tower");
 
     let mut nameless = client.peer(address).service("");
     assert_eq!(failure(world.wait(readiness(&mut nameless))).0, Kind::InvalidInput);
