@@ -161,7 +161,7 @@ impl Peer {
     /// If some may be lost, because the connection failed or the peer
     /// [stalled](crate::Builder::stall_timeout).
     pub fn flush(&self) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
-        Operation::new(&self.node, async {
+        Operation::after_sending(&self.node, async {
             let Some(pipe) = self.route.outbox.lock().clone() else { return Ok(()) };
             let mut wanted = None;
             let flushed = pipe.state.until(|state| {

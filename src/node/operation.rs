@@ -111,25 +111,44 @@ pin_project_lite::pin_project! {
         // What `wait` gives where it must not block, from an error and the number of its parts.
         refusal: fn(Error, usize) -> F::Output,
         parts: usize,
+        // What giving up on it says of the peer.
+        abandoned: Outcome,
     }
 }
 
 impl<T, F: Future<Output = Result<T, Error>>> Operation<F> {
     pub(super) fn new(node: &Shared, future: F) -> Self {
-        Self { future, home: node.home, refusal: |error, _| Err(error), parts: 1 }
+        Self {
+            future,
+            home: node.home,
+            refusal: |error, _| Err(error),
+            parts: 1,
+            abandoned: Outcome::NotSent,
+        }
+    }
+
+    /// For a wait on what has been sent already.
+    pub(super) fn after_sending(node: &Shared, future: F) -> Self {
+        Self { abandoned: Outcome::Unknown, ..Self::new(node, future) }
     }
 }
 
 impl<F: Future<Output = Result<(), BatchError>>> Operation<F> {
     pub(super) fn batch(node: &Shared, entries: usize, future: F) -> Self {
         let refusal = |error, entries| Err(super::regions::fail_whole_batch(error, entries));
-        Self { future, home: node.home, refusal, parts: entries }
+        Self { future, home: node.home, refusal, parts: entries, abandoned: Outcome::Unknown }
     }
 }
 
 impl<F: Future> Operation<F> {
     pub(super) fn infallible(home: Home, future: F) -> Self {
-        Self { future, home, refusal: |error, _| panic!("{error}"), parts: 1 }
+        Self {
+            future,
+            home,
+            refusal: |error, _| panic!("{error}"),
+            parts: 1,
+            abandoned: Outcome::NotSent,
+        }
     }
 
     /// Blocks the calling thread until it is ready. On a thread of the tokio runtime that runs its
@@ -147,7 +166,8 @@ impl<F: Future> Operation<F> {
     }
 
     /// Like [`wait`](Self::wait), but drops it after `timeout`. The outcome of that error is
-    /// always [`NotSent`](Outcome::NotSent), and says nothing of what was sent before.
+    /// [`Unknown`](Outcome::Unknown) for a flush or a close, and otherwise
+    /// [`NotSent`](Outcome::NotSent).
     ///
     /// # Errors
     ///
@@ -158,7 +178,7 @@ impl<F: Future> Operation<F> {
     {
         self.home.check_may_block()?;
         let outcome = block_until(Instant::now().checked_add(timeout), self.future);
-        outcome.unwrap_or_else(|| Err(Error::timed_out(timeout)))
+        outcome.unwrap_or_else(|| Err(Error::timed_out(timeout).with_outcome(self.abandoned)))
     }
 }
 

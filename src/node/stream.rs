@@ -124,7 +124,7 @@ impl Stream {
     ///
     /// Why the stream has failed.
     pub fn close(&self) -> Operation<impl Future<Output = Result<(), Error>> + Send + '_> {
-        Operation::new(&self.0.peer.node, async {
+        Operation::after_sending(&self.0.peer.node, async {
             self.finish();
             while self.recv().await?.is_some() {}
             if !self.0.opened_here {

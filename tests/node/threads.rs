@@ -23,7 +23,13 @@ pub fn threads_share_one_handle_and_block_on_it(world: &World) {
         }
     });
     (0..4 * count).for_each(|_| drop(server.recv().wait_timeout(PATIENCE).unwrap()));
-    assert_eq!(failure(server.recv().wait_timeout(Duration::from_millis(1))).0, Kind::TimedOut);
+    let briefly = Duration::from_millis(1);
+    assert_eq!(failure(server.recv().wait_timeout(briefly)), (Kind::TimedOut, Outcome::NotSent));
+
+    // Its handler never returns, but may have acted on all that it was sent.
+    server.serve_stream("endless", |_, _| std::future::pending()).unwrap();
+    let stream = peer.open("endless").wait().unwrap();
+    assert_eq!(failure(stream.close().wait_timeout(briefly)), (Kind::TimedOut, Outcome::Unknown));
 }
 
 pub fn an_async_handler_that_blocks_stalls_no_reactor_and_an_inline_one_may_not(world: &World) {
