@@ -7,7 +7,6 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 use verbline_transport::soft::Credentials;
 
@@ -53,6 +52,6 @@ pub(crate) fn new_socket() -> io::Result<OwnedFd> {
 
 /// The process at the other end, if it is this user's. It is 0 if it is in another PID namespace.
 pub(crate) fn own_peer(socket: impl AsFd) -> Option<u32> {
-    let Credentials { uid, pid } = Credentials::of_peer(socket.as_fd()).ok()?;
-    (uid == geteuid().as_raw()).then_some(pid.unsigned_abs())
+    let peer = Credentials::of_peer(socket.as_fd()).ok()?;
+    peer.is_own_user().then_some(peer.pid.unsigned_abs())
 }

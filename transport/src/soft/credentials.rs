@@ -1,13 +1,15 @@
 //! Who is at the other end of a Unix socket.
 
-use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{fs, io};
+
+use rustix::process::geteuid;
 
 /// A process, as it was when it connected or began to listen.
 #[derive(Clone, Copy, Debug)]
 pub struct Credentials {
     /// Its effective user.
-    pub uid: u32,
+    uid: u32,
     /// 0 if it is outside this PID namespace.
     pub pid: i32,
 }
@@ -27,4 +29,20 @@ impl Credentials {
             _ => Err(io::Error::last_os_error()),
         }
     }
+
+    /// Whether it is known to run as this thread's effective user.
+    pub fn is_own_user(self) -> bool {
+        let is_this_process = self.pid.unsigned_abs() == std::process::id();
+        self.uid == geteuid().as_raw() && (is_this_process || !may_be_anyone(self.uid))
+    }
+}
+
+/// The kernel gives one id to all the users that this user namespace does not map.
+fn may_be_anyone(uid: u32) -> bool {
+    const USUAL_OVERFLOW_UID: u32 = 65_534;
+    let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
+    let overflow = overflow.and_then(|text| text.trim().parse().ok());
+    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    uid == overflow.unwrap_or(USUAL_OVERFLOW_UID)
+        && !fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_all)
 }

@@ -83,7 +83,7 @@ impl Socket {
 
     fn of_same_user(descriptor: OwnedFd) -> io::Result<Self> {
         let peer = Credentials::of_peer(descriptor.as_fd())?;
-        if peer.uid != geteuid().as_raw() {
+        if !peer.is_own_user() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         Ok(Self { descriptor, process: Process(peer.pid) })
