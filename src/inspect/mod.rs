@@ -33,6 +33,10 @@ macro_rules! vocabulary {
             Unknown,
         }
 
+        impl $crate::inspect::Vocabulary for $name {
+            const WORDS: &[&str] = &[$($word,)* "unknown"];
+        }
+
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self {
@@ -42,6 +46,10 @@ macro_rules! vocabulary {
             }
         }
     };
+}
+
+pub(crate) trait Vocabulary {
+    const WORDS: &[&str];
 }
 
 mod client;

@@ -1,7 +1,9 @@
 //! `devices`, `watch` and `res`, on the software device. `tests/lab/pair/tools` has the rest.
 
-use std::io;
-use std::process::Command;
+use std::io::{self, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -70,6 +72,9 @@ fn a_mistake_is_answered_with_what_would_be_right() {
         ("devices --device shm:2", 1, &["no port 2", "use port 1"]),
         ("watch", 1, &["absent.so", "--pid"]),
         ("watch --pid 4294967295", 1, &["not running"]),
+        ("res conn --pid 4294967295 -j", 1, &["not running"]),
+        ("res qp state rst", 2, &["\"rst\"", "RTS"]),
+        ("res conn waiting-for credit", 2, &["\"credit\"", "credits"]),
         ("res qps", 2, &["\"qps\"", "qp, cm_id"]),
         ("res qp lqpn", 2, &["\"lqpn\" has no value"]),
         ("res qp lqpn 7-5", 2, &["lqpn", "5-7"]),
@@ -172,4 +177,24 @@ fn watch_tells_of_each_connection_at_once_and_ends_well() {
     drop(server);
     let line = &for_people.finish().success()[0];
     assert!(line.contains("CONNECTED") && line.contains(r"left\u{202e}thgir"), "{line}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_user_is_not_taken_for_nobody_in_a_user_namespace() {
+    let mut unmapped = Command::new("unshare");
+    unmapped.args(["--user", env!("CARGO_BIN_EXE_verbline"), "serve"]).stderr(Stdio::piped());
+    let (server, _) = listen(unmapped.stdout(Stdio::piped()));
+    let name = eventually("its socket is listed", || {
+        let table = String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap()).into_owned();
+        let mut names = table.lines().filter_map(|row| Some(row.split_once(" @")?.1.to_owned()));
+        names.find(|name| name.contains(&format!("/65534/{}/", server.id())))
+    });
+    let mut socket =
+        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+    socket.set_read_timeout(Some(DEADLINE)).unwrap();
+    // It may have hung up already.
+    let _ = socket.write_all(b"{\"version\":1,\"request\":\"snapshot\"}\n");
+    let answer = socket.read(&mut [0]).map_err(|error| error.kind());
+    assert!(matches!(answer, Ok(0) | Err(io::ErrorKind::ConnectionReset)), "{answer:?}");
 }

@@ -47,6 +47,10 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let (kind, question) = question(args)?;
     let listing = question.list()?;
+    // No rows would read as a process with no queues.
+    if let (Some(_), [], [why, ..]) = (args.pid, &listing.rows[..], &listing.unanswered[..]) {
+        return Err(why.clone().into());
+    }
     match args.json {
         true => table::print(table::json(&listing.rows))?,
         false => table::print(tabulate(kind, &listing.rows, args.details > 0))?,

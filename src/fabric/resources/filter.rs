@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::{ResourceKind, Row, Value, invalid};
+use super::{ResourceKind, Row, Value, invalid, kernel};
+use crate::inspect::{ConnectionState, QpPhase, Vocabulary, Wait};
 use crate::{Error, ErrorKind};
 
 /// A row must pass them all.
@@ -49,6 +50,23 @@ fn names(kind: Option<ResourceKind>) -> (&'static str, &'static str) {
     }
 }
 
+/// A mistyped word must not look like an idle host.
+fn check_words(kind: ResourceKind, name: &str, words: &[String]) -> Result<(), Error> {
+    let known = match (kind, name) {
+        (_, "drain") => QpPhase::WORDS.to_vec(),
+        (_, "waiting-for") => Wait::WORDS.to_vec(),
+        (_, "transport") => vec!["shm", "rdma", "tcp"],
+        (_, "serves") | (ResourceKind::Conn, "type") => vec!["RC", "UD", "XRC"],
+        (ResourceKind::Conn, "state") => ConnectionState::WORDS.to_vec(),
+        _ => kernel::words(kind, name).unwrap_or_default(),
+    };
+    let is_known = |word: &&String| known.iter().any(|each| each.eq_ignore_ascii_case(word));
+    match words.iter().find(|word| !known.is_empty() && !is_known(word)) {
+        Some(word) => Err(invalid(format_args!("{name} takes {}, not {word:?}", known.join(", ")))),
+        None => Ok(()),
+    }
+}
+
 impl Filters {
     pub fn add(&mut self, kind: Option<ResourceKind>, name: &str, text: &str) -> Result<(), Error> {
         let (numbers, words) = names(kind);
@@ -68,6 +86,9 @@ impl Filters {
         };
         let wanted =
             wanted.ok_or_else(|| invalid(format_args!("{name} takes {expected}, not {text:?}")))?;
+        if let (Some(kind), Wanted::Words(words)) = (kind, &wanted) {
+            check_words(kind, name, words)?;
+        }
         self.0.push((name.to_owned(), wanted));
         Ok(())
     }

@@ -51,6 +51,7 @@ const USERS: Field = ("users", 38, Form::Number);
 /// Either a thread or a module owns an object.
 const OWNER: &[Field] = &[("pid", 28, Form::Number), ("comm", 29, Form::Text)];
 
+const QP_TYPES: &str = "SMI GSI RC UC UD RAW_IPV6 RAW_ETHERTYPE UNKNOWN RAW_PACKET XRC_INI XRC_TGT";
 const QP: &[Field] = &[
     PORT,
     ("lqpn", LQPN, Form::Number),
@@ -99,6 +100,17 @@ const CM_ID: &[Field] = &[
     ("src-addr", 33, Form::Address),
     ("dst-addr", 34, Form::Address),
 ];
+
+/// All that a field can say, if it is one of a few words.
+pub(super) fn words(kind: ResourceKind, name: &str) -> Option<Vec<&'static str>> {
+    let &(.., form) = layout(kind)?.2.iter().find(|field| field.0 == name)?;
+    match form {
+        Form::Word(words) => Some(words.split(' ').collect()),
+        Form::QpType => Some(QP_TYPES.split(' ').chain(["DRIVER"]).collect()),
+        Form::PortSpace => Some(vec!["IPoIB", "TCP", "UDP", "---"]),
+        _ => None,
+    }
+}
 
 /// The command that dumps a kind, the table that answers it, and the fields of each entry. An
 /// entry's attribute always follows its table's.
@@ -171,8 +183,6 @@ pub(super) fn decode_objects(kind: ResourceKind, message: &Attributes<'_>) -> io
 impl Form {
     /// `None` if the attribute is absent, or is not what it should be.
     fn read(self, entry: &Attributes<'_>, attribute: u16) -> Option<Value> {
-        const QP_TYPES: &str =
-            "SMI GSI RC UC UD RAW_IPV6 RAW_ETHERTYPE UNKNOWN RAW_PACKET XRC_INI XRC_TGT";
         let (number, word) = (entry.number(attribute), |word: &str| Value::Text(word.to_owned()));
         Some(match self {
             Self::Number => Value::Number(number?),

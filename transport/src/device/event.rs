@@ -72,7 +72,7 @@ event_kinds! {
     13 SubnetManagerChange "the subnet manager changed",
     14 SrqError "an SRQ failed",
     15 SrqLimitReached "an SRQ fell below its limit",
-    16 LastWqeReached "a failed QP will take no more SRQ buffers",
+    16 LastWqeReached "a QP that is closing or has failed will take no more SRQ buffers",
     17 ClientReregister "the subnet manager asked its clients to register again",
     18 GidChange "the port's GID table changed",
     19 WorkQueueFatal "a work queue failed",
