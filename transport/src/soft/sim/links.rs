@@ -1,6 +1,6 @@
 //! One engine's end of the simulated network.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,6 +27,8 @@ pub(crate) struct SimLinks {
     /// The limits of each QP that has posted.
     pub(super) retries: BTreeMap<Slot, Retries>,
     lanes: BTreeMap<LaneKey, Lane>,
+    /// Those of the lanes, so that a poll need not look at each.
+    deadlines: BTreeSet<(Duration, LaneKey)>,
     /// Datagrams, and when each will be known to have left the port.
     leaving: VecDeque<(Duration, Tag)>,
     /// Acknowledgements that have arrived, and when each will be acted on.
@@ -37,15 +39,15 @@ pub(crate) struct SimLinks {
 impl SimLinks {
     pub(super) fn new(port: Arc<Port>, station: Station) -> Self {
         let retries = [(Slot::RESPONSES, RESPONSE_RETRIES)].into();
-        let (arrived, lanes, leaving, acks, verdicts) = Default::default();
-        Self { port, station, arrived, retries, lanes, leaving, acks, verdicts }
+        let (arrived, lanes, deadlines, leaving, acks, verdicts) = Default::default();
+        Self { port, station, arrived, retries, lanes, deadlines, leaving, acks, verdicts }
     }
 
     /// When there will next be something to settle, if nothing arrives.
     pub(super) fn next_due(&self) -> Option<Duration> {
         let departure = self.leaving.front().map(|&(at, _)| at);
         let ack = self.acks.front().map(|&(at, _)| at);
-        self.lanes.values().filter_map(Lane::deadline).chain(departure).chain(ack).min()
+        [self.deadlines.first().map(|&(at, _)| at), departure, ack].into_iter().flatten().min()
     }
 
     fn elapsed(&self) -> Duration {
@@ -76,10 +78,10 @@ impl SimLinks {
         if let Some(tag) = tag.filter(|_| route.service != Service::Ud) {
             let retries = *self.retries.get(&tag.qp).ok_or(Refusal::Unreachable)?;
             let (key, now) = ((tag.qp, *peer), self.elapsed());
-            let lane = self.lanes.entry(key).or_insert_with(|| Lane::new(key, retries, now));
-            let numbered = lane.push(tag, packet);
-            let left = self.transmit(peer, Body::Reliable(numbered));
-            self.lanes.entry(key).and_modify(|lane| lane.note_departure(left));
+            self.lanes.entry(key).or_insert_with(|| Lane::new(key, retries, now));
+            let numbered = self.change_lane(key, |lane, _| lane.push(tag, packet));
+            let left = self.transmit(peer, Body::Reliable(numbered.expect("the lane is there")));
+            self.change_lane(key, |lane, _| lane.note_departure(left));
         } else {
             // No port's own GID spells a LID, so one that does stands for a path without a GID.
             let (source, has_grh) = (self.port.address(), lid_of_gid(peer.gid).0 == 0);
@@ -89,23 +91,36 @@ impl SimLinks {
         Ok(())
     }
 
-    fn acknowledge(&mut self, ack: &Ack, now: Duration) {
-        if let Some(lane) = self.lanes.get_mut(&ack.key()) {
-            lane.acknowledge(ack, now, &mut self.verdicts);
+    /// Keeps its deadline listed, and forgets it once nothing on it is unanswered.
+    fn change_lane<T>(
+        &mut self,
+        key: LaneKey,
+        change: impl FnOnce(&mut Lane, &mut Vec<(Tag, Verdict)>) -> T,
+    ) -> Option<T> {
+        let lane = self.lanes.get_mut(&key)?;
+        if let Some(at) = lane.deadline() {
+            self.deadlines.remove(&(at, key));
         }
+        let result = change(lane, &mut self.verdicts);
+        if lane.is_over() {
+            self.lanes.remove(&key);
+        } else {
+            self.deadlines.extend(lane.deadline().map(|at| (at, key)));
+        }
+        Some(result)
+    }
+
+    fn acknowledge(&mut self, ack: &Ack, now: Duration) {
+        self.change_lane(ack.key(), |lane, verdicts| lane.acknowledge(ack, now, verdicts));
     }
 
     fn resend_overdue(&mut self, now: Duration) {
-        let mut again = Vec::new();
-        self.lanes.retain(|&(_, peer), lane| {
-            if lane.deadline().is_some_and(|deadline| deadline <= now) {
-                let packets = lane.time_out(now, &mut self.verdicts);
-                again.extend(packets.into_iter().map(|numbered| (peer, numbered)));
+        let overdue = self.deadlines.iter().take_while(|&&(at, _)| at <= now);
+        for key in overdue.map(|&(_, key)| key).collect::<Vec<_>>() {
+            let again = self.change_lane(key, |lane, verdicts| lane.time_out(now, verdicts));
+            for numbered in again.into_iter().flatten() {
+                self.transmit(&key.1, Body::Reliable(numbered));
             }
-            !lane.is_over()
-        });
-        for (peer, numbered) in again {
-            self.transmit(&peer, Body::Reliable(numbered));
         }
     }
 }
@@ -137,6 +152,7 @@ impl Links for SimLinks {
 
     fn withdraw(&mut self, qp: Slot) {
         self.lanes.retain(|&(slot, _), _| slot != qp);
+        self.deadlines.retain(|&(_, (slot, _))| slot != qp);
         self.leaving.retain(|(_, tag)| tag.qp != qp);
         self.verdicts.retain(|(tag, _)| tag.qp != qp);
     }
