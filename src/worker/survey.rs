@@ -69,7 +69,7 @@ impl Worker {
                 serves: serves.to_string(),
                 xrc_number: srq.number.map(|number| number.get()),
                 lqpn: attached.map(|qp| qp.number().get()).collect(),
-                depth: plan.srq_depth as usize,
+                depth: plan.depth_of(srq.kind) as usize,
                 buffers: srq.buffers,
                 posted: srq.posted,
             });

@@ -24,6 +24,9 @@ pub const LEAST_WITH_HEADROOM: usize = 8 << 20;
 pub(super) const CQ_ENTRY_BYTES: usize = 64;
 pub(super) const SRQ_SLOT_BYTES: usize = 32;
 
+/// XRC refuses a connection that it has no buffers for, so its SRQ may be as deep as mlx5 allows.
+const DEEPEST_XRC_SRQ: u32 = 32_767;
+
 /// A share below this is spent on more connections rather than on longer inline sends.
 const TIGHT_PER_WORKER: usize = 64 << 20;
 
@@ -157,9 +160,8 @@ impl Budget {
         self.charge(entries.next_power_of_two() as usize * entry_bytes, what)
     }
 
-    /// Why an SRQ of the planned depth cannot have `wanted` more buffers.
-    pub(super) fn full_srq(&self, plan: &Plan, wanted: u32) -> DeviceError {
-        let depth = plan.srq_depth;
+    /// Why an SRQ of this depth cannot have `wanted` more buffers.
+    pub(super) fn full_srq(&self, depth: u32, wanted: u32) -> DeviceError {
         match self.limit.filter(|limit| limit / self.workers / BUFFER_LEN / 2 == depth as usize) {
             Some(limit) => {
                 let [more, held] = [wanted, depth].map(|count| kib(count as usize * BUFFER_LEN));
@@ -183,8 +185,13 @@ impl Budget {
         let cq_room = device.max_cq_entries.saturating_sub(send_budget + DRAIN_MARKERS);
         let most = if device.pins_memory { (buffers / 2).min(8192) } else { 1 << 16 };
         let srq_depth = most.min(device.max_srq_depth).min(cq_room / QpKind::ALL.len() as u32);
+        let xrc_depth = (self.limit.map_or(u32::MAX, |_| buffers / 2))
+            .min(if device.xrc { DEEPEST_XRC_SRQ } else { 0 })
+            .min(device.max_srq_depth)
+            .min(cq_room - 2 * srq_depth)
+            .max(srq_depth);
         let (max_send_depth, is_tight) = (device.max_qp_depth, share < TIGHT_PER_WORKER);
-        Plan { send_buffers, send_budget, srq_depth, max_send_depth, is_tight }
+        Plan { send_buffers, send_budget, srq_depth, xrc_depth, max_send_depth, is_tight }
     }
 }
 
@@ -195,8 +202,9 @@ pub struct Plan {
     pub send_buffers: u32,
     /// Sends that may be outstanding on all QPs together, signalled or not.
     pub send_budget: u32,
-    /// The most receives in each SRQ.
+    /// The most receives in the SRQs of RC and UD.
     pub srq_depth: u32,
+    xrc_depth: u32,
     pub(super) max_send_depth: u32,
     is_tight: bool,
 }
@@ -238,8 +246,13 @@ impl Plan {
         SendSlot { inline, pinned }
     }
 
+    /// The most receives in the SRQ of one kind of QP.
+    pub fn depth_of(&self, kind: QpKind) -> u32 {
+        if kind == QpKind::Xrc { self.xrc_depth } else { self.srq_depth }
+    }
+
     pub(super) fn receive_room(&self) -> u32 {
-        QpKind::ALL.len() as u32 * self.srq_depth
+        QpKind::ALL.into_iter().map(|kind| self.depth_of(kind)).sum()
     }
 
     /// Room for everything that could complete at once, however many QPs there are.
@@ -322,12 +335,20 @@ mod tests {
         for (limit, workers) in [(LEAST_PER_WORKER, 1), (8 << 20, 1), (8 << 20, 10), (1 << 40, 4)] {
             let plan =
                 Budget::with_limit(&adapter(), Some(limit), workers).unwrap().plan(&adapter());
-            let buffers = (plan.send_buffers + plan.srq_depth) as usize * BUFFER_LEN;
+            let buffers = (plan.send_buffers + plan.depth_of(QpKind::Xrc)) as usize * BUFFER_LEN;
             let cq = plan.cq_entries().next_power_of_two() as usize * CQ_ENTRY_BYTES;
             assert!((buffers + cq) * workers < limit, "{plan:?}");
             assert!(plan.cq_entries() <= adapter().max_cq_entries, "{plan:?}");
             assert!(plan.srq_depth >= 2 * Plan::RECEIVE_SLACK, "{plan:?}");
         }
+    }
+
+    #[test]
+    fn without_a_limit_an_xrc_srq_has_three_buffers_for_each_of_ten_thousand_connections() {
+        let device = DeviceInfo { max_cq_entries: 1 << 22, ..adapter() };
+        let plan = Budget::with_limit(&device, None, 1).unwrap().plan(&device);
+        assert!(plan.depth_of(QpKind::Xrc) >= 30_000 + Plan::RECEIVE_SLACK, "{plan:?}");
+        assert!(plan.cq_entries() < 1 << 16, "{plan:?}");
     }
 
     #[test]

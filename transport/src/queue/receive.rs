@@ -113,9 +113,10 @@ impl Queue {
         let plan = self.supplier.plan;
         let in_all_srqs: u32 = self.receivers.owners().map(|receiver| receiver.pool.len()).sum();
         let receiver = self.receivers.get_mut(key).expect("SRQs are never removed");
-        let room = (plan.srq_depth - receiver.pool.len()).min(plan.receive_room() - in_all_srqs);
+        let depth = plan.depth_of(receiver.kind);
+        let room = (depth - receiver.pool.len()).min(plan.receive_room() - in_all_srqs);
         if room == 0 {
-            return Err(self.supplier.budget.full_srq(&plan, count));
+            return Err(self.supplier.budget.full_srq(depth, count));
         }
         let count = count.min(room);
         for index in receiver.pool.grow(count, &self.supplier)? {

@@ -92,7 +92,7 @@ impl Supplier {
 
     /// Makes an empty SRQ for QPs of one kind.
     pub fn create_srq(self: &Arc<Self>, kind: QpKind, context: EventContext) -> Result<Arc<Srq>> {
-        let depth = self.plan.srq_depth;
+        let depth = self.plan.depth_of(kind);
         // mlx5 doubles the ring, to have spare slots for on-demand paging.
         let ring = self.budget.charge_ring(2 * depth + 1, SRQ_SLOT_BYTES, "an SRQ")?;
         let inner =
