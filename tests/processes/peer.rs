@@ -18,7 +18,8 @@ pub fn start(world: &World) -> (Process, String) {
 }
 
 pub fn obedient(world: &World, line: &mut Line) {
-    let node = world.start(world.builder());
+    // Or each would get counters of its own, which a survivor keeps for its first 256 peers.
+    let node = world.start(world.builder().name("obedient"));
     serve(&node).unwrap();
     line.say(node.listen(own_address()).unwrap());
     let (mut subscription, mut sibling) = (None, None);
