@@ -120,7 +120,7 @@ impl Worker {
             on_sent(&mut self.connections, tag, true);
         }
         if any && rarely(!self.agenda.blocked.is_empty()) {
-            self.unblock();
+            self.unblock_on(port);
         }
         any
     }

@@ -7,6 +7,7 @@ use super::connection::{Closing, Connection, Phase};
 use super::frames::Frames;
 use super::link::{Link, Outlet};
 use super::transfers::Reads;
+use crate::control::mail::PortIndex;
 use crate::proto::mux::Ledger;
 use crate::wire::packet::{FrameKind, Token};
 use crate::{Error, ErrorKind, SendError};
@@ -16,7 +17,30 @@ impl Worker {
     pub(super) fn unblock(&mut self) {
         // The first in line may take all the room, so it must not be first again.
         self.agenda.blocked.rotate_left(1.min(self.agenda.blocked.len()));
-        while let Some(token) = self.agenda.blocked.pop_front() {
+        self.wake_blocked(self.agenda.blocked.len());
+    }
+
+    /// The same, after sends have ended on one port. A long line is served only until that port's
+    /// room is spent, or each completion would cost a pass over all who wait.
+    #[inline(never)]
+    pub(super) fn unblock_on(&mut self, port: PortIndex) {
+        const BATCH: usize = 64;
+        if self.agenda.blocked.len() <= BATCH {
+            return self.unblock();
+        }
+        for _ in 0..self.agenda.blocked.len().div_ceil(BATCH) {
+            self.wake_blocked(BATCH);
+            self.serve_due();
+            // Then more sends are bound to end, and the line moves on from here.
+            if self.outlets.ports[port.0].queue.is_spent() {
+                return;
+            }
+        }
+    }
+
+    fn wake_blocked(&mut self, count: usize) {
+        for _ in 0..count {
+            let Some(token) = self.agenda.blocked.pop_front() else { return };
             if let Some(connection) = self.connections.get_mut(token) {
                 connection.listed.blocked = false;
                 self.agenda.mark_due(connection);

@@ -56,6 +56,24 @@ fn all_to_all_takes_n_c_c_qps_on_rc_2_n_c_on_xrc_and_c_on_ud() {
     }
 }
 
+#[test]
+fn more_connections_than_the_send_budget_all_get_their_turn() {
+    const CONNECTIONS: usize = 3000;
+    for qp in KINDS {
+        let mut world = World::new(fabric(qp, &[]));
+        let [hub, far] = [(); 2].map(|()| world.add_node(Worker::builder(), 1)[0]);
+        let (address, options) = (world.listen(far), world.fabric.options());
+        for _ in 0..CONNECTIONS {
+            world.worker(hub).connect_with(address, options.clone()).unwrap();
+        }
+        world.until("all are up", |world| world.record(hub).connected.len() == CONNECTIONS);
+        for connection in world.record(hub).connected.clone() {
+            world.send(End(hub, connection), b"all at once");
+        }
+        world.until("all are heard", |world| world.record(far).messages.len() == CONNECTIONS);
+    }
+}
+
 pub struct Flood {
     pub world: World,
     pub server: usize,

@@ -198,6 +198,11 @@ impl Queue {
         Some(SendBuffer { loan, qp })
     }
 
+    /// Whether the sends that are outstanding have taken the whole budget.
+    pub fn is_spent(&self) -> bool {
+        self.free_slots == 0
+    }
+
     /// Only posted sends can ever free a slot.
     #[cold]
     fn make_room(&mut self) {
