@@ -58,6 +58,10 @@ struct Options {
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 
+    /// A line under the plot's title, to say what hardware it shows
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    caption: String,
+
     /// Write a line of JSON for each row, with every run's figure; `-` prints it instead of the table
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -144,7 +148,8 @@ fn run(options: &Options) -> Result<ExitCode> {
         }
     }
     if let Some(path) = &options.plot {
-        fs::write(path, plot::to_svg(&summaries)?).map_err(|why| format!("{path:?}: {why}"))?;
+        fs::write(path, plot::to_svg(&summaries, &options.caption)?)
+            .map_err(|why| format!("{path:?}: {why}"))?;
     }
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

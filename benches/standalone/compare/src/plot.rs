@@ -9,13 +9,13 @@ use crate::summary::{Summary, advantage, digits};
 
 const WIDTH: i32 = 1100;
 const LABELS_END: i32 = 470;
-const TOP: i32 = 84;
+const TOP: i32 = 104;
 const ROW_HEIGHT: i32 = 24;
 const MET: RGBColor = RGBColor(0, 114, 178);
 const MISSED: RGBColor = RGBColor(213, 94, 0);
 const NO_TARGET: RGBColor = RGBColor(120, 120, 120);
 
-pub fn to_svg(summaries: &[Summary<'_>]) -> Result<String> {
+pub fn to_svg(summaries: &[Summary<'_>], caption: &str) -> Result<String> {
     let doublings = |summary: &Summary<'_>, ratio| advantage(summary.row, ratio).log2();
     let target = |summary: &Summary<'_>| match summary.row.target {
         Target::AtMost(ratio) | Target::AtLeast(ratio) => Some(ratio),
@@ -49,6 +49,7 @@ pub fn to_svg(summaries: &[Summary<'_>]) -> Result<String> {
     let key = "Dot: the median of the rounds. Line: their range. Black mark: the target. \
                Blue: met. Orange: missed. Grey: no target.";
     write(key, (WIDTH / 2, 54), 16, HPos::Center)?;
+    write(caption, (WIDTH / 2, 78), 18, HPos::Center)?;
 
     for power in least as i32..=most as i32 {
         let (place, shade) = (x(power.into()), if power == 0 { 0.7 } else { 0.12 });

@@ -26,7 +26,7 @@ impl End for Spinning<'_> {
         Ok(())
     }
 
-    #[expect(clippy::missing_spin_loop, reason = "a pause would add to the time")]
+    // No pause, which would add to the time.
     fn receive(&mut self, number: u64) -> Result<()> {
         let line = &self.incoming[place(number)];
         while line.0.load(Ordering::Acquire) != number {}
