@@ -161,17 +161,17 @@ impl Call {
     #[cfg(feature = "tower")]
     pub(super) fn reserved(
         peer: &Peer,
-        admitted: Result<(Name, Permit), Error>,
+        admitted: Result<(Name, Option<Permit>), Error>,
         request: Bytes,
         options: CallOptions,
     ) -> Self {
         let mut call = Self { peer: peer.clone(), options, patient: false, stage: Stage::Over };
         match admitted {
             Ok((method, mut permit)) => {
-                permit.weigh(request.len());
+                permit.iter_mut().for_each(|permit| permit.weigh(request.len()));
                 peer.route.calls.fetch_add(1, Ordering::Relaxed);
                 call.stage = Stage::Unsent(Ok((method, request)));
-                call.send_counted(CallState { permit: Some(permit), ..CallState::default() });
+                call.send_counted(CallState { permit, ..CallState::default() });
             }
             Err(error) => call.stage = Stage::Unsent(Err(error)),
         }

@@ -74,6 +74,11 @@ pub(super) struct PipeState {
 }
 
 impl PipeState {
+    /// Whether nobody will read any more of it.
+    pub fn is_deserted(&self) -> bool {
+        self.farewell.is_some() || self.let_go
+    }
+
     /// `None` until the worker has all that was accepted, or never will.
     #[cfg(feature = "tokio")]
     pub fn flushed(&self) -> Option<Result<(), Error>> {
@@ -184,7 +189,8 @@ impl Pipe {
     #[cfg(feature = "tokio")]
     pub fn let_go(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        state.let_go = true;
+        (state.let_go, state.attended) = (true, false);
+        self.remind(&mut state);
         if state.concluded {
             drop(state);
             self.say(Farewell::Release);

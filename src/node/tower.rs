@@ -31,8 +31,9 @@ const MOST_REQUEST_BYTES: usize = 4 << 20;
 ///
 /// A dial that fails makes it ready too, and fails the next call, since tower discards a service
 /// whose `poll_ready` has failed. That is kept for a malformed name and a node that has been shut
-/// down. A later `poll_ready` forgets a failure that is older than the
-/// [redial interval](crate::Builder::max_redial_interval), or if the peer is back. A call without a reservation fails as [`Full`](ErrorKind::Full).
+/// down. If the peer is back by then, or the failure is older than the
+/// [redial interval](crate::Builder::max_redial_interval), that call is tried after all. A call
+/// before it is ready fails as [`Full`](ErrorKind::Full).
 pub struct Method {
     peer: Peer,
     name: Result<Name, Error>,
@@ -76,11 +77,6 @@ impl Service<Bytes> for Method {
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.name.as_ref().map_err(Error::clone)?;
-        if let Readiness::Unreachable(_, until) = self.readiness
-            && (self.peer.is_connected() || self.peer.node.environment.now() > until)
-        {
-            self.readiness = Readiness::Unasked;
-        }
         loop {
             self.peer.node.check_running()?;
             self.readiness = match &mut self.readiness {
@@ -110,7 +106,13 @@ impl Service<Bytes> for Method {
 
     fn call(&mut self, request: Bytes) -> Call {
         let reserved = match std::mem::replace(&mut self.readiness, Readiness::Unasked) {
-            Readiness::Reserved(permit) => Ok(permit),
+            Readiness::Reserved(permit) => Ok(Some(permit)),
+            // It has said that it is ready, so this one call goes without a place.
+            Readiness::Unreachable(_, until)
+                if self.peer.is_connected() || self.peer.node.environment.now() > until =>
+            {
+                Ok(None)
+            }
             Readiness::Unreachable(error, _) => Err(error),
             _ => {
                 Err(Error::new(ErrorKind::Full, "the service was not ready; wait for `poll_ready`"))

@@ -146,6 +146,15 @@ impl Worker {
         self.with_mux(key.connection, |mux, _| mux.sync(key, number));
     }
 
+    /// From now on, a peer that neither reads nor ends the stream counts as stalled.
+    pub(crate) fn await_end(&mut self, StreamId(key): StreamId) {
+        if let Some(connection) = self.connections.get_mut(key.connection) {
+            connection.mux(&self.settings).await_end(key);
+            // Serving it starts the checks for stalls.
+            self.agenda.mark_due(connection);
+        }
+    }
+
     pub(crate) fn synced(&mut self, StreamId(key): StreamId) -> u64 {
         self.mux(key.connection).map_or(0, |mux| mux.synced(key))
     }

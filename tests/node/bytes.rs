@@ -4,11 +4,11 @@ use std::io::{self, ErrorKind as Io, IoSlice};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
-use verbline::{ByteStream, Error, ErrorKind as Kind, Listener, Outcome, Peer, Stream};
+use verbline::{ByteStream, Error, ErrorKind as Kind, Listener, Outcome, Peer, QpKind, Stream};
 
 use crate::hosted::{pair, run};
 use crate::probes::failure;
-use crate::world::World;
+use crate::world::{Device, World};
 
 async fn connect(peer: &Peer, listener: &Listener) -> (ByteStream, ByteStream) {
     let opened = peer.open("bytes").await.unwrap();
@@ -100,6 +100,42 @@ pub fn a_dropped_stream_gives_up_on_a_peer_that_never_finishes(world: &World) {
         let mut read = String::new();
         far.read_to_string(&mut read).await.unwrap();
         assert_eq!(read, "last words");
+    });
+}
+
+#[test]
+fn a_dropped_stream_waits_for_a_reader_that_is_slow_but_alive() {
+    const PARTS: u8 = 80;
+    let world = World::new(Device::Shm, QpKind::Rc);
+    run(async {
+        let stall_timeout = Duration::from_secs(2);
+        let (server, peer) = pair(world.builder().stream_window(4096).stall_timeout(stall_timeout));
+        let listener = server.listener("bytes").unwrap();
+        let (mut near, mut far) = connect(&peer, &listener).await;
+        for part in 0..PARTS {
+            near.write_all(&[part; 400]).await.unwrap();
+        }
+        drop(near);
+        let mut read = [0; 400];
+        for part in 0..PARTS {
+            tokio::time::sleep(2 * stall_timeout / PARTS.into()).await;
+            far.read_exact(&mut read).await.unwrap();
+            assert_eq!(read, [part; 400]);
+        }
+        assert_eq!(far.read(&mut read).await.unwrap(), 0);
+    });
+}
+
+pub fn a_handler_that_drops_its_bytes_and_works_on_holds_up_no_sender(world: &World) {
+    run(async {
+        let (server, peer) = pair(world.narrow());
+        let desert = |_, stream: Stream| {
+            drop(ByteStream::from(stream));
+            std::future::pending()
+        };
+        server.serve_stream("deserted", desert).unwrap();
+        let mut near = ByteStream::from(peer.open("deserted").await.unwrap());
+        near.write_all(&noise(4, 100_000)).await.unwrap();
     });
 }
 

@@ -134,6 +134,7 @@ macro_rules! suite {
             bytes::bytes_cross_both_ways_through_a_small_window_and_each_side_closes_its_half
             bytes::dropping_delivers_what_was_written_and_stops_a_peer_that_sends_on
             bytes::a_dropped_stream_gives_up_on_a_peer_that_never_finishes
+            bytes::a_handler_that_drops_its_bytes_and_works_on_holds_up_no_sender
             bytes::only_a_finish_reads_as_the_end_and_every_other_end_is_an_error
             bytes::a_writer_waits_for_its_reader_and_so_does_its_flush
             bytes::a_listener_has_a_limit_and_frees_its_method

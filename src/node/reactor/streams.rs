@@ -73,17 +73,15 @@ impl Core {
 
     /// Does whatever a pipe's handles have asked for, as far as there is room.
     pub(super) fn attend(&mut self, worker: &mut Worker, pipe: &Pipe) {
-        let (id, awaits_peer) = pipe.state.update(|state| {
+        let (id, flushing) = pipe.state.update(|state| {
             state.attended = false;
             if let Some(id) = state.id {
                 pump(worker, id, state, pipe.window);
             }
-            // No handle is left to give up on a peer that never finishes.
-            let hung_up = matches!(state.farewell, Some(Farewell::HangUp { .. }));
-            (state.id, hung_up || state.synced < state.sync_asked)
+            (state.id, state.synced < state.sync_asked)
         });
         let Some(id) = id else { return drop(self.withdraw(pipe.route, pipe.ticket)) };
-        if awaits_peer
+        if flushing
             && let Some(stream) = self.streams.get_mut(&id).filter(|it| it.flush_deadline.is_none())
         {
             let deadline = self.shared.environment.now() + self.shared.settings.stall_timeout;
@@ -126,7 +124,7 @@ impl Core {
                 }
             }
             // Nobody will read it, and pausing could keep the peer from reading our last words.
-            if state.farewell.is_some() {
+            if state.is_deserted() {
                 return false;
             }
             state.incoming_cost += ENTRY_COST + message.len();
@@ -183,7 +181,7 @@ fn pump(worker: &mut Worker, id: StreamId, state: &mut PipeState, window: usize)
     if matches!(state.farewell, Some(Farewell::Cancel)) {
         return worker.cancel_stream(id);
     }
-    if state.paused && (state.incoming_cost <= window / 2 || state.farewell.is_some()) {
+    if state.paused && (state.incoming_cost <= window / 2 || state.is_deserted()) {
         state.paused = false;
         worker.pause_stream(id, false);
     }
@@ -208,6 +206,8 @@ fn pump(worker: &mut Worker, id: StreamId, state: &mut PipeState, window: usize)
         Some(Farewell::Reject(reason)) => drop(worker.reject_stream(id, reason)),
         Some(Farewell::Release) => worker.release(id),
         None if state.concluded && state.finished && state.peer_finished => worker.release(id),
-        Some(Farewell::Cancel | Farewell::HangUp { .. }) | None => {}
+        // No handle is left to give up on a peer that never finishes.
+        Some(Farewell::HangUp { .. }) => worker.await_end(id),
+        Some(Farewell::Cancel) | None => {}
     }
 }

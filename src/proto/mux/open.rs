@@ -140,6 +140,12 @@ impl Mux {
         }
     }
 
+    pub fn await_end(&mut self, key: Key) {
+        if let Some(pipe) = self.table.find(key).and_then(|channel| channel.pipe.as_mut()) {
+            pipe.outlet.awaits_end = true;
+        }
+    }
+
     pub fn synced(&mut self, key: Key) -> u64 {
         self.writable(key).map_or(0, |pipe| pipe.outlet.synced)
     }
