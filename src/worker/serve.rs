@@ -21,13 +21,14 @@ impl Worker {
     }
 
     /// The same, after sends have ended on one port. A long line is served only until that port's
-    /// room is spent, or each completion would cost a pass over all who wait.
+    /// send budget is spent, or each completion would cost a pass over all who wait.
     #[inline(never)]
     pub(super) fn unblock_on(&mut self, port: PortIndex) {
         const BATCH: usize = 64;
         if self.agenda.blocked.len() <= BATCH {
             return self.unblock();
         }
+        self.agenda.blocked.rotate_left(1);
         for _ in 0..self.agenda.blocked.len().div_ceil(BATCH) {
             self.wake_blocked(BATCH);
             self.serve_due();

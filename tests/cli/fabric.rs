@@ -73,6 +73,7 @@ fn a_mistake_is_answered_with_what_would_be_right() {
         ("watch", 1, &["absent.so", "--pid"]),
         ("watch --pid 4294967295", 1, &["not running"]),
         ("res conn --pid 4294967295 -j", 1, &["not running"]),
+        ("res mr purpose recieve", 2, &["send, receive"]),
         ("res qp state rst", 2, &["\"rst\"", "RTS"]),
         ("res conn waiting-for credit", 2, &["\"credit\"", "credits"]),
         ("res qps", 2, &["\"qps\"", "qp, cm_id"]),

@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME[:PORT]")]
     device: Option<String>,
 
-    /// The same as the filter `pid`
+    /// Like the filter `pid`, but fails if that process has no rows and cannot be asked
     #[arg(long, value_name = "N")]
     pid: Option<u32>,
 
@@ -47,8 +47,12 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let (kind, question) = question(args)?;
     let listing = question.list()?;
-    // No rows would read as a process with no queues.
-    if let (Some(_), [], [why, ..]) = (args.pid, &listing.rows[..], &listing.unanswered[..]) {
+    // A summary has a row for each device, whoever owns what.
+    let counts =
+        |row: &Row| ResourceKind::ALL.iter().any(|it| row.number(&it.to_string()) > Some(0));
+    let found = listing.rows.iter().any(|row| kind.is_some() || counts(row));
+    // That would read as a process with no queues.
+    if let (Some(_), false, [why, ..]) = (args.pid, found, &listing.unanswered[..]) {
         return Err(why.clone().into());
     }
     match args.json {
@@ -60,7 +64,7 @@ pub fn run(args: &Args) -> Result<()> {
         note("note: there is no RDMA device; to see a program's queues, set VERBLINE_INSPECT=1");
     }
     // A process that is not Verbline's is no news if the kernel has its rows.
-    let explained = |kind| kind == ErrorKind::Unavailable && !listing.rows.is_empty();
+    let explained = |kind| kind == ErrorKind::Unavailable && found;
     for why in listing.unanswered.iter().filter(|why| !explained(why.kind())) {
         note(format_args!("note: {}", escaped(why)));
     }

@@ -55,6 +55,7 @@ fn check_words(kind: ResourceKind, name: &str, words: &[String]) -> Result<(), E
     let known = match (kind, name) {
         (_, "drain") => QpPhase::WORDS.to_vec(),
         (_, "waiting-for") => Wait::WORDS.to_vec(),
+        (_, "purpose") => vec!["send", "receive"],
         (_, "transport") => vec!["shm", "rdma", "tcp"],
         (_, "serves") | (ResourceKind::Conn, "type") => vec!["RC", "UD", "XRC"],
         (ResourceKind::Conn, "state") => ConnectionState::WORDS.to_vec(),
