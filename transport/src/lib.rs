@@ -15,6 +15,7 @@ pub mod queue;
 mod random;
 mod signal;
 pub mod soft;
+mod user_namespace;
 pub mod verbs;
 
 pub use copy::copy_short;

@@ -9,6 +9,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::{BUFFER_LEN, DRAIN_MARKERS, POLL_BATCH, QpKind};
 use crate::block::Blocks;
 use crate::device::{DeviceError, DeviceInfo, QpType, Result};
+use crate::user_namespace;
 
 /// What a worker gets when nothing limits it.
 const AMPLE_PER_WORKER: usize = 256 << 20;
@@ -280,11 +281,8 @@ impl Drop for Charge {
 
 /// The locked-memory limit, if it binds this process.
 pub fn lockable_bytes() -> Option<usize> {
-    // The capability counts only in the first user namespace, which maps every id to itself.
-    let is_contained = || {
-        let map = std::fs::read_to_string("/proc/self/uid_map");
-        map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
-    };
+    // The capability counts only in the first user namespace.
+    let is_contained = || user_namespace::is_first() == Some(false);
     let exempt = capabilities(None)
         .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK) && !is_contained());
     let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt)?;

@@ -5,6 +5,8 @@ use std::{fs, io};
 
 use rustix::process::geteuid;
 
+use crate::user_namespace;
+
 /// A process, as it was when it connected or began to listen.
 #[derive(Clone, Copy, Debug)]
 pub struct Credentials {
@@ -42,7 +44,5 @@ fn may_be_anyone(uid: u32) -> bool {
     const USUAL_OVERFLOW_UID: u32 = 65_534;
     let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
     let overflow = overflow.and_then(|text| text.trim().parse().ok());
-    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    uid == overflow.unwrap_or(USUAL_OVERFLOW_UID)
-        && !fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_all)
+    uid == overflow.unwrap_or(USUAL_OVERFLOW_UID) && user_namespace::is_first() != Some(true)
 }
