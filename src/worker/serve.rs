@@ -15,28 +15,34 @@ use crate::{Error, ErrorKind, SendError};
 impl Worker {
     /// Gives the connections that were waiting for room on a queue another try, in turn.
     pub(super) fn unblock(&mut self) {
-        // The first in line may take all the room, so it must not be first again.
-        self.agenda.blocked.rotate_left(1.min(self.agenda.blocked.len()));
+        self.rotate_blocked();
         self.wake_blocked(self.agenda.blocked.len());
     }
 
     /// The same, after sends have ended on one port. A long line is served only until that port's
-    /// send budget is spent, or each completion would cost a pass over all who wait.
+    /// send slots or buffers are spent, or each completion would cost a pass over all who wait.
+    /// Those who share one QP never spend them, and do cost that.
     #[inline(never)]
     pub(super) fn unblock_on(&mut self, port: PortIndex) {
-        const BATCH: usize = 64;
-        if self.agenda.blocked.len() <= BATCH {
+        const SHORT: usize = 64;
+        if self.agenda.blocked.len() <= SHORT {
             return self.unblock();
         }
-        self.agenda.blocked.rotate_left(1);
-        for _ in 0..self.agenda.blocked.len().div_ceil(BATCH) {
-            self.wake_blocked(BATCH);
-            self.serve_due();
+        let stopped = (0..self.agenda.blocked.len()).any(|_| {
+            self.wake_blocked(1);
+            self.write_due();
             // Then more sends are bound to end, and the line moves on from here.
-            if self.outlets.ports[port.0].queue.is_spent() {
-                return;
-            }
+            self.outlets.ports[port.0].queue.is_spent()
+        });
+        if !stopped {
+            self.rotate_blocked();
         }
+        self.outlets.post();
+    }
+
+    /// The first in line may take all the room, so it must not be first again.
+    fn rotate_blocked(&mut self) {
+        self.agenda.blocked.rotate_left(1.min(self.agenda.blocked.len()));
     }
 
     fn wake_blocked(&mut self, count: usize) {
@@ -52,12 +58,17 @@ impl Worker {
     }
 
     pub(super) fn serve_due(&mut self) {
+        self.write_due();
+        self.outlets.post();
+    }
+
+    #[inline(always)]
+    fn write_due(&mut self) {
         while let Some(token) = self.agenda.due.pop_front() {
             if let Err(error) = self.serve_connection(token) {
                 self.fail(token, error);
             }
         }
-        self.outlets.post();
     }
 
     /// Sends all that a connection has to send and can.

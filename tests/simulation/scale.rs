@@ -74,6 +74,26 @@ fn more_connections_than_the_send_budget_all_get_their_turn() {
     }
 }
 
+#[test]
+fn nobody_starves_in_a_long_line_for_send_room() {
+    for (qp, count) in KINDS.into_iter().flat_map(|qp| [(qp, 86), (qp, 130)]) {
+        let mut world = World::new(fabric(qp, &[]));
+        let [hub, far] = [(); 2].map(|()| world.add(Worker::builder().send_backlog(16 << 10)));
+        let address = world.listen(far);
+        let ends: Vec<_> = (0..count).map(|_| world.connect(hub, far, address)).collect();
+        let (message, mut counts) = (pattern(0, 8 << 10), BTreeMap::new());
+        world.until("each is heard, while all keep sending", |world| {
+            ends.iter().for_each(|&(end, _)| while world.try_send(end, &message).is_ok() {});
+            for (connection, got) in std::mem::take(&mut world.members[far].record.messages) {
+                *counts.entry(connection).or_insert(0) += got.len();
+            }
+            let total: usize = counts.values().sum();
+            assert!(total < 200 * count, "some starve on {qp}: {:?}", counts.values());
+            counts.len() == count && counts.values().all(|&heard| heard >= 20)
+        });
+    }
+}
+
 pub struct Flood {
     pub world: World,
     pub server: usize,

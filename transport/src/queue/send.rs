@@ -198,9 +198,9 @@ impl Queue {
         Some(SendBuffer { loan, qp })
     }
 
-    /// Whether the sends that are outstanding have taken the whole budget.
+    /// Whether the sends that are outstanding have taken every slot or every buffer.
     pub fn is_spent(&self) -> bool {
-        self.free_slots == 0
+        self.free_slots == 0 || self.free_buffers.is_empty()
     }
 
     /// Only posted sends can ever free a slot.
