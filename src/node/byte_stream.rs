@@ -26,11 +26,11 @@ const LONGEST_WRITE: usize = 64 << 10;
 /// - A read gives 0 only after the peer has finished. Any other end is an error, which
 ///   [holds](io::Error::downcast) an [`Error`].
 ///
-/// Dropping it finishes the stream for every clone, and what was written is still delivered. In a
-/// [handler](crate::Node::serve_stream) that waits for the handler to return, so that its failure
-/// is not read as the end. The opener's is cancelled, with whatever has not left yet, if the peer
-/// then sends more than a [window](crate::Builder::stream_window) or
-/// [stalls](crate::Builder::stall_timeout) without finishing.
+/// Dropping it finishes the stream for every clone, and discards what comes later. What was written
+/// is still delivered. In a [handler](crate::Node::serve_stream) that waits for the handler to
+/// return, so that its failure is not read as the end. The opener's is cancelled, with whatever has
+/// not left yet, if the peer then sends more than a [window](crate::Builder::stream_window), or
+/// neither reads nor ends the stream for the [stall timeout](crate::Builder::stall_timeout).
 #[derive(Debug)]
 pub struct ByteStream {
     stream: Stream,

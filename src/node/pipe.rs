@@ -71,12 +71,18 @@ pub(super) struct PipeState {
     /// A message has been taken since the reactor last looked.
     pub read: bool,
     pub peer_finished: bool,
+    /// Something came after it was deserted, which a clone must not take for the end.
+    pub truncated: bool,
 }
 
 impl PipeState {
     /// Whether nobody will read any more of it.
     pub fn is_deserted(&self) -> bool {
         self.farewell.is_some() || self.let_go
+    }
+
+    pub fn has_unread_tail(&self) -> bool {
+        self.peer_finished && !self.incoming.is_empty()
     }
 
     /// `None` until the worker has all that was accepted, or never will.
@@ -212,6 +218,10 @@ impl Pipe {
     /// `None` if nothing is there now.
     pub fn take(self: &Arc<Self>, state: &mut PipeState) -> Option<Result<Option<Bytes>, Error>> {
         let Some(message) = state.incoming.pop_front() else {
+            if state.truncated {
+                let message = "messages were discarded after this side dropped its `ByteStream`; keep that while reading";
+                return Some(Err(Error::new(ErrorKind::Closed, message)));
+            }
             let ended = state.ended.clone().filter(|_| !state.peer_finished);
             return ended.or(state.peer_finished.then_some(Ok(()))).map(|end| end.map(|()| None));
         };

@@ -126,6 +126,11 @@ impl Worker {
         self.with_mux(key.connection, |mux, _| mux.pause(key, paused));
     }
 
+    /// Restarts the peer's stall timeout, whether or not it is paused.
+    pub(crate) fn vouch_for_stream(&mut self, StreamId(key): StreamId) {
+        self.with_mux(key.connection, |mux, _| mux.vouch(key));
+    }
+
     pub(crate) fn refuse_stream(&mut self, stream: StreamId, status: Status, method: &str) {
         self.refuse(CallId(stream.0), status, method);
     }

@@ -8,7 +8,7 @@ use verbline::{ByteStream, Error, ErrorKind as Kind, Listener, Outcome, Peer, Qp
 
 use crate::hosted::{pair, run};
 use crate::probes::failure;
-use crate::world::{Device, World};
+use crate::world::{Device, PATIENCE, World};
 
 async fn connect(peer: &Peer, listener: &Listener) -> (ByteStream, ByteStream) {
     let opened = peer.open("bytes").await.unwrap();
@@ -123,6 +123,48 @@ fn a_dropped_stream_waits_for_a_reader_that_is_slow_but_alive() {
             assert_eq!(read, [part; 400]);
         }
         assert_eq!(far.read(&mut read).await.unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_dropped_stream_waits_for_a_handler_that_is_slow_to_read_its_tail() {
+    const PARTS: u8 = 40;
+    let world = World::new(Device::Shm, QpKind::Rc);
+    let stall_timeout = Duration::from_secs(2);
+    let server = world.builder().start().unwrap();
+    let (report, reported) = std::sync::mpsc::channel();
+    let read_slowly = move |_, stream: Stream| {
+        let report = report.clone();
+        async move {
+            let mut parts = Vec::new();
+            while let Some(part) = stream.recv().await? {
+                parts.extend_from_slice(&part);
+                std::thread::sleep(2 * stall_timeout / PARTS.into());
+            }
+            // It is not cancelled before it next waits.
+            futures_lite::future::yield_now().await;
+            Ok(report.send(parts)?)
+        }
+    };
+    server.serve_stream("slow", read_slowly).unwrap();
+    let client = world.builder().stall_timeout(stall_timeout).start().unwrap();
+    let stream = client.peer(server.listen("127.0.0.1:0").unwrap()).open("slow").wait().unwrap();
+    (0..PARTS).for_each(|part| stream.send(vec![part]).wait().unwrap());
+    drop(ByteStream::from(stream));
+    assert_eq!(reported.recv_timeout(PATIENCE), Ok((0..PARTS).collect()));
+}
+
+pub fn a_clone_of_dropped_bytes_does_not_take_discarded_messages_for_the_end(world: &World) {
+    run(async {
+        let (server, peer) = pair(world.builder());
+        let listener = server.listener("bytes").unwrap();
+        let near = peer.open("bytes").await.unwrap();
+        let (_, far) = listener.accept().await.unwrap();
+        drop(ByteStream::from(near.clone()));
+        assert_eq!(far.recv().await.unwrap(), None);
+        far.send("too late").await.unwrap();
+        far.finish();
+        assert_eq!(near.recv().await.unwrap_err().kind(), Kind::Closed);
     });
 }
 

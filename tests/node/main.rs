@@ -135,6 +135,7 @@ macro_rules! suite {
             bytes::dropping_delivers_what_was_written_and_stops_a_peer_that_sends_on
             bytes::a_dropped_stream_gives_up_on_a_peer_that_never_finishes
             bytes::a_handler_that_drops_its_bytes_and_works_on_holds_up_no_sender
+            bytes::a_clone_of_dropped_bytes_does_not_take_discarded_messages_for_the_end
             bytes::only_a_finish_reads_as_the_end_and_every_other_end_is_an_error
             bytes::a_writer_waits_for_its_reader_and_so_does_its_flush
             bytes::a_listener_has_a_limit_and_frees_its_method

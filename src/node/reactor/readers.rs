@@ -1,7 +1,8 @@
-//! Telling peers that a reader which has paused them is still reading.
+//! Telling peers that a reader which they wait for is still reading.
 //!
-//! A pause lasts until half the queue has been read. That can take a slow reader longer than the
-//! peer's stall timeout, and pausing again is the sign of life that restarts it.
+//! A pause lasts until half the queue has been read, and a peer that has finished may wait for the
+//! stream's end. Either can take a slow reader longer than the peer's stall timeout, which a sign of
+//! life restarts.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::Worker;
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Core {
-    /// Call when something has been paused.
+    /// Call when something has been paused, or a peer has finished.
     pub(super) fn watch_readers(&mut self) {
         if !std::mem::replace(&mut self.watching_readers, true) {
             let interval = LONGEST_INTERVAL.min(self.shared.settings.stall_timeout / 4);
@@ -20,15 +21,15 @@ impl Core {
     }
 
     pub(super) fn vouch_for_readers(&mut self, worker: &mut Worker) {
-        let mut any_paused = false;
-        let mut is_reading = |paused: bool, read: &mut bool| {
-            any_paused |= paused;
-            std::mem::take(read) && paused
+        let mut any_awaited = false;
+        let mut is_reading = |awaited: bool, read: &mut bool| {
+            any_awaited |= awaited;
+            std::mem::take(read) && awaited
         };
         for (&id, stream) in &self.streams {
             let state = &mut *stream.pipe.state.lock();
-            if is_reading(state.paused, &mut state.read) {
-                worker.pause_stream(id, true);
+            if is_reading(state.paused || state.has_unread_tail(), &mut state.read) {
+                worker.vouch_for_stream(id);
             }
         }
         for (&id, feed) in &self.subscriptions {
@@ -46,7 +47,7 @@ impl Core {
         }
         drop(inbox);
         self.watching_readers = false;
-        if any_paused {
+        if any_awaited {
             self.watch_readers();
         }
     }

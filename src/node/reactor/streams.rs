@@ -125,6 +125,8 @@ impl Core {
             }
             // Nobody will read it, and pausing could keep the peer from reading our last words.
             if state.is_deserted() {
+                state.truncated |=
+                    state.let_go || matches!(state.farewell, Some(Farewell::HangUp { .. }));
                 return false;
             }
             state.incoming_cost += ENTRY_COST + message.len();
@@ -140,6 +142,9 @@ impl Core {
     pub(super) fn on_stream_finished(&mut self, worker: &mut Worker, id: StreamId) {
         let Some(pipe) = self.streams.get(&id).map(|it| Arc::clone(&it.pipe)) else { return };
         pipe.state.lock().peer_finished = true;
+        if pipe.state.lock().has_unread_tail() {
+            self.watch_readers();
+        }
         self.attend(worker, &pipe);
     }
 

@@ -181,6 +181,13 @@ impl Mux {
         }
     }
 
+    pub fn vouch(&mut self, key: Key) {
+        if let Some(channel) = self.table.find(key).filter(|channel| !channel.deaf) {
+            channel.pipe().inlet.owes_alive = true;
+            self.make_ready(key.id());
+        }
+    }
+
     /// Sends a plain message on a channel of its own. The one before must have ended.
     pub fn send_long_message(&mut self, message: Bytes) {
         let id = self.table.next_id().unwrap_or(ChannelId::SPARE);
