@@ -98,6 +98,18 @@ impl Outbound {
         })
     }
 
+    /// One line for the packet, and perhaps one for its route.
+    #[inline(always)]
+    fn find_room(&mut self, packet: &Outgoing<'_>) -> Result<(), Refusal> {
+        if self.writer.room() < 2 {
+            self.refresh();
+            if self.writer.room() < 2 {
+                return Err(self.starve(packet.tag));
+            }
+        }
+        Ok(())
+    }
+
     /// # Safety
     ///
     /// As for [`Links::send`](crate::soft::link::Links::send).
@@ -107,13 +119,7 @@ impl Outbound {
         packet: &Outgoing<'_>,
         lendable: &Mapping,
     ) -> Result<(), Refusal> {
-        // One line for the packet, and perhaps one for its route.
-        if self.writer.room() < 2 {
-            self.refresh();
-            if self.writer.room() < 2 {
-                return Err(self.starve(packet.tag));
-            }
-        }
+        self.find_room(packet)?;
         let Span { start, len, .. } = packet.payload;
         let route = record::route_index(packet.route);
         let label = Label { kind: Kind::Inline, route, round: self.round, len };

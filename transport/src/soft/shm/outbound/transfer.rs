@@ -18,12 +18,7 @@ impl Outbound {
         operation: Operation,
         loan: Option<Loan<'_>>,
     ) -> Result<(), Refusal> {
-        if self.writer.room() < 2 {
-            self.refresh();
-            if self.writer.room() < 2 {
-                return Err(self.starve(packet.tag));
-            }
-        }
+        self.find_room(packet)?;
         let (start, len) = (packet.payload.start, packet.payload.len as usize);
         let lent = loan.filter(|_| len > 0).and_then(|Loan { file, stamp }| {
             let offset = offset_in(file.mapping(), packet.payload)?;
