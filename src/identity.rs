@@ -33,22 +33,32 @@ pub struct ConnectionInfo {
     pub qp: QpKind,
     /// The peer node's end of the TCP session that set it up. Two nodes share one session, so
     /// this is a port that can be dialled only if it was this node that dialled first.
-    pub peer: SocketAddr,
+    pub peer_address: SocketAddr,
     /// The peer node, in this life of it.
     pub peer_node: NodeId,
     /// The [name](crate::Builder::name) that the peer gives itself.
     pub peer_name: Option<String>,
     /// Where the peer says that it can be dialled: what it [advertises](crate::Builder::advertise),
     /// or else where it listened when this connection was made.
-    pub peer_address: Option<String>,
+    pub peer_listening: Option<String>,
     /// The [index](crate::Worker::index) of the worker at the other end.
     pub peer_worker: usize,
     /// The longest message that both sides allow.
     pub max_message_len: usize,
     /// On the connecting side: each better transport, and why it is not used.
-    pub skipped: Vec<(Transport, String)>,
+    pub skipped: Vec<SkippedTransport>,
     /// On RDMA, ours and then the peer's.
     pub(crate) gids: Option<[Gid; 2]>,
     /// On RDMA's RC and UD, the MTU of our port and then of the peer's.
     pub(crate) mtus: Option<[Mtu; 2]>,
+}
+
+/// A transport that a connection would have preferred.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SkippedTransport {
+    /// Which one.
+    pub transport: Transport,
+    /// Why it is not used, for people.
+    pub reason: String,
 }

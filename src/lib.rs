@@ -21,7 +21,7 @@
 //!
 //! An [`Error`] has a [kind](ErrorKind) for what went wrong, and an [outcome](Outcome) for what
 //! became of the request. Dropping a [`Call`], an [`Open`] or a [`Subscribe`] cancels it, and
-//! dropping an [`Operation`] loses nothing unless its method says so.
+//! dropping an [`Operation`] neither sends nor takes a message unless its method says so.
 //!
 //! | Feature | Adds |
 //! | --- | --- |
@@ -74,7 +74,7 @@ pub use compat::{Incoming, MessageSink, TokioWorker};
 pub use datagram_address::DatagramAddress;
 pub use device_event::{DeviceEvent, DeviceEventKind};
 pub use error::{Error, ErrorKind, Outcome, SendError, SendToError};
-pub use identity::{ConnectionInfo, NodeId};
+pub use identity::{ConnectionInfo, NodeId, SkippedTransport};
 pub use key::SharedKey;
 pub use kinds::{QpKind, Transport};
 pub use metadata::Metadata;

@@ -13,13 +13,11 @@ impl Metadata {
     /// The most bytes of keys and values, counting 8 more for each pair.
     pub const MAX_LEN: usize = 8 << 10;
 
-    /// None.
-    pub const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self(Vec::new())
     }
 
-    /// Adds a pair after the others.
-    pub fn push(&mut self, key: &str, value: impl AsRef<[u8]>) {
+    pub(crate) fn push(&mut self, key: &str, value: impl AsRef<[u8]>) {
         for field in [key.as_bytes(), value.as_ref()] {
             self.0.extend_from_slice(&(field.len() as u32).to_le_bytes());
             self.0.extend_from_slice(field);

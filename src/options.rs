@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::settings::Settings;
 use crate::wire::channel::LagCode;
 use crate::{DatagramAddress, Metadata, QpKind};
 
@@ -10,20 +11,20 @@ use crate::{DatagramAddress, Metadata, QpKind};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ConnectOptions {
-    pub(crate) qp: QpKind,
+    pub(crate) qp: Option<QpKind>,
     pub(crate) worker: Option<usize>,
     pub(crate) peer_name: Option<String>,
 }
 
 impl ConnectOptions {
-    /// RC, to whichever worker listens at the address.
+    /// The kind of QP that the node dials with by default, to whichever worker listens at the address.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The kind of QP to use.
+    /// The kind of QP to use, whatever `VERBLINE_QP` says.
     pub fn qp(self, qp: QpKind) -> Self {
-        Self { qp, ..self }
+        Self { qp: Some(qp), ..self }
     }
 
     /// Connects to the peer node's worker with this [index](crate::Worker::index), whichever of
@@ -37,6 +38,10 @@ impl ConnectOptions {
     /// sees no connection. It guards against a wrong or reused address, not a peer that lies.
     pub fn peer_name(self, name: impl Into<String>) -> Self {
         Self { peer_name: Some(name.into()), ..self }
+    }
+
+    pub(crate) fn qp_under(&self, settings: &Settings) -> QpKind {
+        self.qp.or(settings.qp).unwrap_or_default()
     }
 }
 

@@ -29,7 +29,7 @@ impl Pair {
         for nth in 0..burst {
             match nth % 2 {
                 0 => self.client.send(self.connection, &self.message[..len]),
-                _ => self.client.send_with(self.connection, len, |buffer| buffer.fill(7)),
+                _ => self.client.send_in_place(self.connection, len, |buffer| buffer.fill(7)),
             }
             .unwrap();
         }

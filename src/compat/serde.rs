@@ -60,6 +60,10 @@ impl Node {
 impl Peer {
     /// Like [`call`](Self::call), to a method that is [served with values](Node::serve_typed). It
     /// needs the feature `serde`.
+    ///
+    /// # Errors
+    ///
+    /// Those of a [`Call`], or [`Codec`](ErrorKind::Codec) if a value cannot be encoded or decoded.
     pub fn call_typed<R: DeserializeOwned>(
         &self,
         method: &str,

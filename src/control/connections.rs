@@ -10,7 +10,7 @@ use crate::wire::control::{
     ConnectionNumber, End, Farewell, Message, Queues, Request, WorkerIndex,
 };
 use crate::wire::packet::Token;
-use crate::{ConnectOptions, Error, ErrorKind, QpKind, Transport};
+use crate::{ConnectOptions, Error, ErrorKind, QpKind, SkippedTransport};
 
 pub(crate) const WORKER_DROPPED: &str = "its worker was dropped";
 
@@ -44,7 +44,7 @@ pub(super) struct Connection {
     /// What the connecting side insists on.
     pub peer_name: Option<String>,
     pub port: PortIndex,
-    pub skipped: Vec<(Transport, String)>,
+    pub skipped: Vec<SkippedTransport>,
     pub has_fallback: bool,
     /// The port of its first try, and why that failed.
     pub tried: Option<(PortIndex, Error)>,
@@ -67,7 +67,8 @@ impl Control {
     ) {
         let session = self.route_to(&address).session;
         let role = Role::Connecting { address, token, worker: options.worker };
-        let connection = self.add_connection(serial, role, options.qp, worker, session);
+        let qp = options.qp_under(&self.settings);
+        let connection = self.add_connection(serial, role, qp, worker, session);
         connection.peer_name.clone_from(&options.peer_name);
     }
 

@@ -41,7 +41,7 @@ impl Control {
             self.note_fallback(connection.session, tried, why);
         }
         let options = ConnectOptions {
-            qp: connection.kind,
+            qp: Some(connection.kind),
             worker: *worker,
             peer_name: connection.peer_name.clone(),
         };

@@ -13,7 +13,7 @@ use super::mail::{Owner, PortIndex};
 use crate::proto::credit::BUFFERS_PER_CONNECTION;
 use crate::settings::Settings;
 use crate::wire::control::{Offer, OfferedPort, Text, TransportCode, WorkerIndex};
-use crate::{Error, ErrorKind, QpKind, Transport};
+use crate::{Error, ErrorKind, QpKind, SkippedTransport, Transport};
 
 pub(crate) struct Port {
     pub transport: Transport,
@@ -82,7 +82,7 @@ pub(crate) struct Ports {
 #[derive(Clone, Debug)]
 pub(super) struct Choice {
     pub port: PortIndex,
-    pub skipped: Vec<(Transport, String)>,
+    pub skipped: Vec<SkippedTransport>,
     /// What to try if the path turns out not to work.
     pub fallback: Option<PortIndex>,
 }
@@ -170,14 +170,16 @@ impl Ports {
                     Err(why) => {
                         // A choice is kept, so a passing shortage must not decide it.
                         super::room::check_for_a_link(transport)?;
-                        skipped.push((transport, why));
+                        skipped.push(SkippedTransport { transport, reason: why });
                     }
                 }
             }
             let missing = self.missing.iter().filter(|(missing, _)| *missing == transport);
-            skipped.extend(missing.map(|(_, why)| (transport, why.to_string())));
+            let reasons = missing.map(|(_, why)| why.to_string());
+            skipped.extend(reasons.map(|reason| SkippedTransport { transport, reason }));
         }
-        let reasons: Vec<_> = skipped.iter().map(|(name, why)| format!("{name}: {why}")).collect();
+        let reasons: Vec<_> =
+            skipped.iter().map(|it| format!("{}: {}", it.transport, it.reason)).collect();
         let message = format!("no transport reaches the peer ({})", reasons.join(") ("));
         Err(Error::new(ErrorKind::Unavailable, message))
     }
@@ -186,9 +188,8 @@ impl Ports {
     pub(super) fn pass_over(&self, choice: &mut Choice, why: &Error) -> Option<[PortIndex; 2]> {
         let next = choice.fallback.take()?;
         let failed = std::mem::replace(&mut choice.port, next);
-        choice
-            .skipped
-            .push((self.get(failed).transport, format!("it was tried and failed: {why}")));
+        let reason = format!("it was tried and failed: {why}");
+        choice.skipped.push(SkippedTransport { transport: self.get(failed).transport, reason });
         Some([failed, next])
     }
 

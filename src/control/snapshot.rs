@@ -129,7 +129,11 @@ impl Control {
             device: has_port.then(|| self.device_name(port)),
             qp: kind.to_string(),
             lqpn: connection.lease.as_ref().map(|lease| lease.qp.number().get()),
-            skipped: passed_over.into_iter().flatten().map(|(it, why)| skipped(*it, why)).collect(),
+            skipped: passed_over
+                .into_iter()
+                .flatten()
+                .map(|it| skipped(it.transport, &it.reason))
+                .collect(),
             state,
             waiting_for,
             flow: seen.map(|seen| seen.flow),

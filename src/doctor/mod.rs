@@ -40,7 +40,7 @@ pub struct Doctor {
 impl Doctor {
     /// Takes the builder's settings, with their `VERBLINE_*` overrides. A bad one becomes a
     /// finding, and the other checks go on without it.
-    pub fn new<Threads>(builder: &Builder<Threads>) -> Self {
+    pub fn new<T>(builder: &Builder<T>) -> Self {
         let mut about_settings = Vec::new();
         let mut settings = effective(builder.settings.clone(), &mut about_settings);
         settings.connect_timeout = settings.connect_timeout.min(LONGEST_DEFAULT_TIMEOUT);

@@ -112,7 +112,10 @@ impl Path<'_> {
                     check.fault("out-of-reach", error, "run both as one user on one host")
                 }
                 Err(error) => check.failed("out-of-reach", &error, "use TCP"),
-                Ok(()) if self.options.qp == QpKind::Xrc && !(device.info().xrc && remote.xrc) => {
+                Ok(())
+                    if self.options.qp_under(self.settings) == QpKind::Xrc
+                        && !(device.info().xrc && remote.xrc) =>
+                {
                     let seen = match (device.info().xrc, remote.xrc) {
                         (false, false) => "neither device has XRC",
                         (false, true) => "this side's device has no XRC",
@@ -135,7 +138,7 @@ impl Path<'_> {
         transport: Transport,
         local: &LocalPort,
     ) -> Verdict {
-        let subject = format!("{transport} {}", self.options.qp);
+        let subject = format!("{transport} {}", self.options.qp_under(self.settings));
         let (address, timeout) = (self.listener.address, self.settings.connect_timeout);
         let first_packet = Check::of("first-packet", &subject);
         let Unconnected { error, agreed } =

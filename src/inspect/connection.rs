@@ -9,7 +9,7 @@ use crate::metrics::flow::Flow;
 use crate::wire::control::Escaped;
 
 /// One connection.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Connection {
@@ -42,7 +42,7 @@ pub struct Connection {
 }
 
 /// Another node. It displays, escaped, as its name and address.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Peer {
@@ -57,7 +57,7 @@ pub struct Peer {
 }
 
 /// A transport that is not used.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Skipped {
@@ -157,8 +157,8 @@ impl Peer {
         Self {
             node: info.peer_node.to_string(),
             name: info.peer_name.clone(),
-            address: info.peer.to_string(),
-            listening: info.peer_address.clone(),
+            address: info.peer_address.to_string(),
+            listening: info.peer_listening.clone(),
         }
     }
 }

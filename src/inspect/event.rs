@@ -10,7 +10,7 @@ use crate::wire::control::Escaped;
 
 /// Something that happened to a node's devices or connections. It displays as one line, escaped,
 /// without its time and kind.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Event {

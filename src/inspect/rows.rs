@@ -10,7 +10,7 @@ use super::{Connection, Peer, Process, Skipped};
 use crate::metrics::Metrics;
 
 /// What [`snapshot`](super::snapshot) returns.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -29,7 +29,7 @@ impl Snapshot {
 
 /// One node. A worker that did not answer has no CQ, SRQ or MR rows, and its QPs and connections
 /// have only what the control thread knows.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct NodeSnapshot {
@@ -56,7 +56,7 @@ pub struct NodeSnapshot {
 }
 
 /// Where a worker runs.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Thread {
@@ -73,7 +73,7 @@ pub struct Thread {
 }
 
 /// An open device: one verbs context, and its one PD.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Context {
@@ -86,7 +86,7 @@ pub struct Context {
 }
 
 /// A worker's CQ on one device.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Cq {
@@ -107,7 +107,7 @@ pub struct Cq {
 }
 
 /// A shared receive queue.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Srq {
@@ -130,7 +130,7 @@ pub struct Srq {
 }
 
 /// One registration of a buffer pool.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Mr {
@@ -147,7 +147,7 @@ pub struct Mr {
 }
 
 /// A queue pair.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Qp {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Traffic;
 
 /// A connection's credits, queues and counters.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Flow {

@@ -18,7 +18,7 @@ use self::stats::Stats;
 pub const OTHERS: &str = "(others)";
 
 /// A node's counters and gauges at one moment.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Metrics {
@@ -37,7 +37,7 @@ pub struct Metrics {
 }
 
 /// The memory that a node has pinned on one device.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct DeviceMetrics {
@@ -57,7 +57,7 @@ impl DeviceMetrics {
 }
 
 /// One worker's part of [`Metrics`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct WorkerMetrics {
@@ -76,7 +76,7 @@ pub struct WorkerMetrics {
 }
 
 /// All of a worker's connections with one peer, past and present.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct PeerMetrics {
@@ -96,7 +96,7 @@ pub struct PeerMetrics {
 }
 
 /// What has crossed one connection, or several.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Traffic {
@@ -134,7 +134,7 @@ impl Traffic {
 }
 
 /// One topic of one worker. Each reactor of a [`Node`](crate::Node) counts every publication.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct TopicMetrics {

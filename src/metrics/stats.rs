@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Where a worker's resources are, and what it has counted, over all its devices.
 /// [`Worker::metrics`](crate::Worker::metrics) adds each peer's and topic's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Stats {

@@ -76,8 +76,8 @@ use crate::{Error, NodeId};
 /// Its futures are `Send` and need no particular runtime, and each can block instead.
 ///
 /// The node runs until [`shutdown`](Self::shutdown), or until it has been dropped along with every
-/// peer, publisher, stream and subscription that the program made with it. That last drop shuts it
-/// down, and blocks for up to a second while it does. A handler that holds a clone of its own node
+/// peer, publisher, listener, stream and subscription that the program made with it. That last drop
+/// blocks for a shutdown with a timeout of one second. A handler that holds a clone of its own node
 /// keeps it alive.
 #[derive(Clone)]
 pub struct Node(Handle);

@@ -102,7 +102,9 @@ pin_project_lite::pin_project! {
     /// [`wait`](Self::wait).
     ///
     /// Unless its method says otherwise it does nothing until then, and dropping it before it is
-    /// ready sends nothing and loses nothing.
+    /// ready sends nothing and takes nothing from a queue. A message that it was given is dropped
+    /// with it. It is not `Unpin`, so [`pin!`] one that a loop polls by reference.
+    #[project(!Unpin)]
     #[must_use = "it does nothing until it is awaited or waited for"]
     pub struct Operation<F: Future> {
         #[pin]
@@ -172,6 +174,10 @@ impl<F: Future> Operation<F> {
     /// # Errors
     ///
     /// Its own, or [`TimedOut`](crate::ErrorKind::TimedOut).
+    ///
+    /// # Panics
+    ///
+    /// In an inline or deferred handler.
     pub fn wait_timeout<T>(self, timeout: Duration) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,

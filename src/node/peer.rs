@@ -92,13 +92,15 @@ impl Node {
     /// The peer at `host:port`. There is no I/O yet, so even a malformed address fails only when
     /// it is used. The same address always leads to the same connection.
     pub fn peer(&self, address: impl fmt::Display) -> Peer {
-        self.peer_with(address, ConnectOptions::new().qp(self.0.qp))
+        self.peer_with(address, ConnectOptions::new())
     }
 
     /// Like [`peer`](Self::peer), with a choice of QP kind, remote worker and name. Each choice has
     /// a connection of its own.
     pub fn peer_with(&self, address: impl fmt::Display, options: ConnectOptions) -> Peer {
-        let target = (address.to_string(), options.qp, options.worker, options.peer_name.clone());
+        let qp = options.qp.unwrap_or(self.0.qp);
+        let options = options.qp(qp);
+        let target = (address.to_string(), qp, options.worker, options.peer_name.clone());
         let mut routes = self.0.routes.lock();
         let route = routes.by_target.get(&target).and_then(Weak::upgrade).unwrap_or_else(|| {
             if routes.by_target.len() >= routes.purge_at {
@@ -189,10 +191,10 @@ impl fmt::Display for Peer {
         }
         match (&self.route.dial, info) {
             (Some((address, _)), _) => f.write_str(address),
-            (None, Some(ConnectionInfo { peer_address: Some(address), .. })) => {
+            (None, Some(ConnectionInfo { peer_listening: Some(address), .. })) => {
                 write!(f, "{}", Escaped(&address))
             }
-            (None, info) => info.map_or(Ok(()), |info| info.peer.fmt(f)),
+            (None, info) => info.map_or(Ok(()), |info| info.peer_address.fmt(f)),
         }
     }
 }

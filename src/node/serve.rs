@@ -112,7 +112,8 @@ impl Node {
     ///
     /// The stream ends well when the handler has returned, and either both sides have finished or
     /// no clone of it is left. An error or a panic fails it, even after both have finished. Either
-    /// way, what has been sent is delivered first.
+    /// way, what has been sent is delivered first. If the peer cancels the stream or its connection
+    /// fails, the handler's future is dropped, so clean up in `Drop`.
     ///
     /// # Errors
     ///

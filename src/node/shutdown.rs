@@ -102,6 +102,8 @@ impl Node {
     ///
     /// It begins when this is called, whether or not the result is awaited, and only the first
     /// call's timeout counts. A stuck handler delays it by half a second at most.
+    ///
+    /// [`wait`](Operation::wait) panics on the tokio runtime that runs this node, and in a simulation.
     pub fn shutdown(
         &self,
         timeout: Duration,

@@ -65,7 +65,7 @@ impl Conditions {
 
 /// A way in which a host differs from the usual one, which has RoCE v2 over IPv4, a 4 KiB MTU,
 /// XRC, 96 bytes inline and 1 GiB of lockable memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Quirk {
     /// InfiniBand, where datagrams come without a global route header.
@@ -133,7 +133,7 @@ pub(super) fn first_sequence(quirks: &[Quirk]) -> Option<u32> {
 }
 
 /// Something that goes wrong on an adapter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Fault {
     /// A QP fails and is flushed.
@@ -163,7 +163,7 @@ pub enum Fault {
 }
 
 /// What an adapter holds now, and what has gone wrong on it so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Counters {
     /// RC QPs.

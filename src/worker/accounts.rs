@@ -39,8 +39,8 @@ pub(super) struct Entry {
 
 impl Accounts {
     fn open(&mut self, info: &ConnectionInfo, dialled: bool) -> Entry {
-        let peer = (info.peer_name.clone().or_else(|| info.peer_address.clone()))
-            .unwrap_or_else(|| info.peer.ip().to_canonical().to_string());
+        let peer = (info.peer_name.clone().or_else(|| info.peer_listening.clone()))
+            .unwrap_or_else(|| info.peer_address.ip().to_canonical().to_string());
         let has_room = self.all.len() < MAX_ACCOUNTS || self.by_peer.contains_key(&peer);
         let peer = if has_room { peer } else { OTHERS.to_owned() };
         let place = *self.by_peer.entry(peer).or_insert_with_key(|peer| {

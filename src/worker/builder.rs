@@ -62,7 +62,7 @@ impl<T> Builder<T> {
         self
     }
 
-    /// The `host:port` that peers see as [`peer_address`](crate::ConnectionInfo::peer_address),
+    /// The `host:port` that peers see as [`peer_listening`](crate::ConnectionInfo::peer_listening),
     /// where the one that is bound would not reach this node.
     pub fn advertise(mut self, address: impl std::fmt::Display) -> Self {
         self.settings.advertised = Some(address.to_string());
@@ -89,7 +89,7 @@ impl<T> Builder<T> {
     }
 
     /// The RDMA device's port, from 1. The default is the first active one.
-    pub fn port(mut self, port: u8) -> Self {
+    pub fn device_port(mut self, port: u8) -> Self {
         self.settings.verbs.port = Some(port);
         self
     }

@@ -254,8 +254,9 @@ impl Worker {
         self.node.listen(self.index, address)
     }
 
-    /// Starts an RC connection to `host:port`, and returns at once. It ends in
-    /// [`Event::Connected`], or in [`Event::Closed`] with the reason. Messages may be sent before.
+    /// Starts a connection to `host:port`, on RC unless `VERBLINE_QP` says otherwise, and returns at
+    /// once. It ends in [`Event::Connected`], or in [`Event::Closed`] with the reason. Messages may
+    /// be sent before.
     ///
     /// # Errors
     ///
@@ -263,7 +264,7 @@ impl Worker {
     /// [`Exhausted`](ErrorKind::Exhausted) if the worker has its [limit](Builder::max_connections).
     /// No event follows.
     pub fn connect(&mut self, address: impl fmt::Display) -> Result<ConnectionId, Error> {
-        self.connect_with(address, ConnectOptions::new().qp(self.settings.qp.unwrap_or_default()))
+        self.connect_with(address, ConnectOptions::new())
     }
 
     /// Like [`connect`](Self::connect), with a choice of QP kind, remote worker and name.

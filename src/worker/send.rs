@@ -95,7 +95,7 @@ impl Worker {
     ///
     /// As for [`send`](Self::send).
     #[inline]
-    pub fn send_with(
+    pub fn send_in_place(
         &mut self,
         connection: ConnectionId,
         len: usize,

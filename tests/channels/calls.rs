@@ -70,7 +70,7 @@ pub fn metadata_and_the_time_left_reach_the_handler(fabric: Fabric) {
 
     world.hold(near, far, &CallOptions::new().timeout(Duration::MAX));
     let request = world.record(far.0).requests.pop().unwrap();
-    assert_eq!((request.timeout, request.metadata), (None, Metadata::new()));
+    assert_eq!((request.timeout, request.metadata), (None, Metadata::default()));
 }
 
 pub fn deferred_replies_can_come_in_any_order_but_only_once(fabric: Fabric) {

@@ -24,7 +24,7 @@ pub fn a_message_written_in_place_equals_one_that_is_copied(fabric: Fabric) {
     let messages = [0, 7, 32, 4000, 9000, 100_000, 5].map(|len| pattern(len, len));
     for message in &messages {
         let fill = |buffer: &mut [u8]| buffer.copy_from_slice(message);
-        world.worker(client.0).send_with(client.1, message.len(), fill).unwrap();
+        world.worker(client.0).send_in_place(client.1, message.len(), fill).unwrap();
     }
     assert!(world.until_received(server, messages.len()) == messages);
 }

@@ -1,6 +1,6 @@
 //! Insisting on a peer's name.
 
-use verbline::{ConnectOptions, ErrorKind, Node, Outcome, Worker};
+use verbline::{ConnectOptions, ErrorKind, Node, Outcome, QpKind, Worker};
 
 use crate::{next_outcome, worker};
 
@@ -60,4 +60,21 @@ fn the_right_node_is_found_when_it_takes_the_address_from_one_that_lives_on() {
     let mut right = Worker::builder().name("right").build().unwrap();
     client.connect_with(right.listen(address).unwrap(), named("right")).unwrap();
     next_outcome(&mut client, &mut [&mut right]).unwrap();
+}
+
+#[test]
+fn insisting_on_a_name_keeps_the_kind_of_qp_that_the_node_dials_with() {
+    let server = Node::builder().name("ledger").start().unwrap();
+    let address = server.listen("127.0.0.1:0").unwrap();
+    for builder in
+        [Node::builder().qp(QpKind::Ud), Node::builder().environment([("VERBLINE_QP", "ud")])]
+    {
+        let client = builder.start().unwrap();
+        let options = named("ledger");
+        for (options, qp) in [(options.clone(), QpKind::Ud), (options.qp(QpKind::Rc), QpKind::Rc)] {
+            let peer = client.peer_with(address, options);
+            peer.connect().wait().unwrap();
+            assert_eq!(peer.info().unwrap().qp, qp);
+        }
+    }
 }

@@ -105,7 +105,8 @@ fn auto_falls_back_to_rdma_and_says_why_while_a_named_transport_does_not() {
     next_outcome(&mut client, &mut [&mut server]).unwrap();
     let info = client.info(connection).unwrap();
     assert_eq!(info.transport, Rdma);
-    assert_eq!(info.skipped, [(Shm, "the peer is set to another transport".to_owned())]);
+    let skipped: Vec<_> = info.skipped.iter().map(|it| (it.transport, &*it.reason)).collect();
+    assert_eq!(skipped, [(Shm, "the peer is set to another transport")]);
 
     let mut client = Worker::builder().transport(Shm).build().unwrap();
     client.connect(address).unwrap();

@@ -20,8 +20,9 @@ fn auto_comes_down_to_tcp_and_says_why_while_a_named_transport_does_not() {
     next_outcome(&mut client, &mut [&mut server]).unwrap();
     let info = client.info(connection).unwrap();
     assert_eq!(info.transport, Tcp);
-    assert_eq!(info.skipped[0], (Shm, "the peer is set to another transport".to_owned()));
-    assert_eq!((info.skipped.len(), info.skipped[1].0), (2, Rdma));
+    let first = &info.skipped[0];
+    assert_eq!((first.transport, &*first.reason), (Shm, "the peer is set to another transport"));
+    assert_eq!((info.skipped.len(), info.skipped[1].transport), (2, Rdma));
 
     let mut client = Worker::builder().transport(Shm).build().unwrap();
     client.connect(address).unwrap();

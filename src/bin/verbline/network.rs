@@ -92,7 +92,7 @@ impl NetworkArgs {
         if let Some((name, port)) = &self.device {
             builder = builder.device(name);
             if let Some(port) = *port {
-                builder = builder.port(port);
+                builder = builder.device_port(port);
             }
         }
         if let Some(index) = self.gid_index {
@@ -124,13 +124,13 @@ impl NetworkArgs {
     }
 
     pub fn connect_options(&self) -> ConnectOptions {
-        // Had the variable a bad value, no worker would have been built.
-        let variable = || QpChoice::from_str(env::var("VERBLINE_QP").ok()?.trim(), true).ok();
-        ConnectOptions::new().qp(match self.qp.or_else(variable).unwrap_or(QpChoice::Rc) {
-            QpChoice::Rc => QpKind::Rc,
-            QpChoice::Ud => QpKind::Ud,
-            QpChoice::Xrc => QpKind::Xrc,
-        })
+        let options = ConnectOptions::new();
+        match self.qp {
+            None => options,
+            Some(QpChoice::Rc) => options.qp(QpKind::Rc),
+            Some(QpChoice::Ud) => options.qp(QpKind::Ud),
+            Some(QpChoice::Xrc) => options.qp(QpKind::Xrc),
+        }
     }
 }
 

@@ -24,7 +24,7 @@ fn every_variable_does_what_its_method_does() {
         IDLE_AFTER=4ms";
     assert_eq!(variables.split_whitespace().count(), SETTERS.len());
     let methods = Worker::builder().transport(Transport::Rdma).poll_mode(PollMode::Event);
-    let methods = methods.device("mlx5_1").port(2).gid_index(3).data_port(7472).no_auth();
+    let methods = methods.device("mlx5_1").device_port(2).gid_index(3).data_port(7472).no_auth();
     let methods = methods.inspect(true).packing(false).name("billing").advertise("[::1]:7");
     let methods = methods.max_message_len(2 << 20).send_backlog(1000).stream_window(4096);
     let methods = methods.max_peers(5).max_connections(6).max_connections_per_peer(7).max_calls(8);
@@ -121,7 +121,7 @@ fn the_environment_adds_a_key_but_never_replaces_or_lifts_one() {
 
 #[test]
 fn a_choice_of_hardware_gives_way_to_a_transport_without_rdma() {
-    let on_a_card = || Worker::builder().device("mlx5_0").port(2);
+    let on_a_card = || Worker::builder().device("mlx5_0").device_port(2);
     let on_tcp = Worker::builder().transport(Transport::Tcp);
     for (program, variables) in [(on_a_card(), "TRANSPORT=tcp"), (on_tcp, "DEVICE=mlx5_0")] {
         let settings = overridden(program, variables).unwrap();

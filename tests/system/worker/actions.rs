@@ -169,7 +169,7 @@ impl Program {
         let sent = match ledger.rng.u8(..3) {
             0 => worker.send(id, &message),
             1 => worker.send_bytes(id, &message),
-            _ => worker.send_with(id, message.len(), |room| room.copy_from_slice(&message)),
+            _ => worker.send_in_place(id, message.len(), |room| room.copy_from_slice(&message)),
         };
         link.full = is_full(&sent, "connection", ledger);
         sent.ok().map(|()| ledger.accept(link.messages))

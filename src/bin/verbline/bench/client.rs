@@ -53,8 +53,8 @@ fn converse(
     idle::check(0, link)?;
     let connection = link.worker.info(link.connection());
     let connection = connection.ok_or_else(|| Failure::new("the connection closed at once"))?;
-    for (transport, why) in &connection.skipped {
-        note(format_args!("skipped {transport}: {why}"));
+    for skipped in &connection.skipped {
+        note(format_args!("skipped {}: {}", skipped.transport, skipped.reason));
     }
     let mut report = Report::new(args, connection, &link.worker);
     idle::connect(idle_workers, args.connections, address, &args.network, link)?;

@@ -66,7 +66,7 @@ impl Layer for Messages {
         buffer: &mut [u8],
     ) -> Result<(), SendError> {
         if number.is_multiple_of(2) {
-            worker.send_with(self.0, buffer.len(), |space| fill(number, space))
+            worker.send_in_place(self.0, buffer.len(), |space| fill(number, space))
         } else {
             fill(number, buffer);
             worker.send(self.0, buffer)

@@ -134,7 +134,8 @@ impl Peers {
     fn follow(&mut self, worker: &mut Worker, event: &Event<'_>) {
         match *event {
             Event::Connected { connection, .. } => {
-                self.open.extend(worker.info(connection).map(|info| (connection, info.peer)));
+                self.open
+                    .extend(worker.info(connection).map(|info| (connection, info.peer_address)));
                 if self.closing {
                     worker.close(connection);
                 }

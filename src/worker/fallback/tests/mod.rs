@@ -148,7 +148,7 @@ fn dial(client: &mut Worker, server: &mut Worker, qp: QpKind) -> ConnectionId {
 }
 
 fn skipped(info: &ConnectionInfo) -> Vec<Transport> {
-    info.skipped.iter().map(|(transport, _)| *transport).collect()
+    info.skipped.iter().map(|it| it.transport).collect()
 }
 
 /// On UD a dead path shows only as silence, for half of this.
@@ -167,7 +167,7 @@ fn one_worker_talks_shm_rdma_and_tcp_to_three_peers_at_once() {
         let infos = connections.map(|connection| hub.info(connection).unwrap());
         assert_eq!(infos.map(|info| info.transport), [Shm, Rdma, Tcp]);
         assert_eq!(infos.map(skipped), [vec![], vec![Shm], vec![Shm, Rdma]]);
-        assert_eq!(infos[2].skipped[1].1, "on the peer, none");
+        assert_eq!(infos[2].skipped[1].reason, "on the peer, none");
     }
 }
 
@@ -181,7 +181,10 @@ fn falls_back(client_fault: Fault, server_fault: Fault) {
             echo(&mut client, &mut servers, &over).unwrap();
             for info in over.iter().map(|&connection| client.info(connection).unwrap()) {
                 assert_eq!((info.transport, skipped(info)), (Tcp, vec![Shm, Rdma]), "{qp}");
-                assert!(info.skipped[1].1.starts_with("it was tried and failed: "), "{info:?}");
+                assert!(
+                    info.skipped[1].reason.starts_with("it was tried and failed: "),
+                    "{info:?}"
+                );
             }
         }
         let (qps, deadline) = (if qp == QpKind::Rc { 3 } else { 1 }, Instant::now());

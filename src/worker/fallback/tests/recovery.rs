@@ -125,7 +125,7 @@ fn a_node_that_was_diverted_to_tcp_goes_back_to_rdma_once_its_stream_has_ended()
         until(&mut || opening.try_wait().map(|it| stream = it.ok()).is_some());
         let diverted = peer.info().unwrap();
         assert_eq!(diverted.transport, Tcp);
-        assert!(diverted.skipped[1].1.contains("it is down"), "{diverted:?}");
+        assert!(diverted.skipped[1].reason.contains("it is down"), "{diverted:?}");
 
         cables[flapping].raise(EventKind::PortActive, &control);
         let several_ticks = Instant::now() + Duration::from_millis(300);
