@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::settings::Settings;
 use crate::wire::channel::LagCode;
 use crate::{DatagramAddress, Metadata, QpKind};
 
@@ -38,10 +37,6 @@ impl ConnectOptions {
     /// sees no connection. It guards against a wrong or reused address, not a peer that lies.
     pub fn peer_name(self, name: impl Into<String>) -> Self {
         Self { peer_name: Some(name.into()), ..self }
-    }
-
-    pub(crate) fn qp_under(&self, settings: &Settings) -> QpKind {
-        self.qp.or(settings.qp).unwrap_or_default()
     }
 }
 

@@ -67,7 +67,7 @@ impl Control {
     ) {
         let session = self.route_to(&address).session;
         let role = Role::Connecting { address, token, worker: options.worker };
-        let qp = options.qp_under(&self.settings);
+        let qp = self.settings.qp_for(options);
         let connection = self.add_connection(serial, role, qp, worker, session);
         connection.peer_name.clone_from(&options.peer_name);
     }

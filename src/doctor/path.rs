@@ -113,7 +113,7 @@ impl Path<'_> {
                 }
                 Err(error) => check.failed("out-of-reach", &error, "use TCP"),
                 Ok(())
-                    if self.options.qp_under(self.settings) == QpKind::Xrc
+                    if self.settings.qp_for(self.options) == QpKind::Xrc
                         && !(device.info().xrc && remote.xrc) =>
                 {
                     let seen = match (device.info().xrc, remote.xrc) {
@@ -138,7 +138,7 @@ impl Path<'_> {
         transport: Transport,
         local: &LocalPort,
     ) -> Verdict {
-        let subject = format!("{transport} {}", self.options.qp_under(self.settings));
+        let subject = format!("{transport} {}", self.settings.qp_for(self.options));
         let (address, timeout) = (self.listener.address, self.settings.connect_timeout);
         let first_packet = Check::of("first-packet", &subject);
         let Unconnected { error, agreed } =

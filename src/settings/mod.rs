@@ -13,7 +13,7 @@ use verbline_transport::verbs;
 pub(crate) use self::variables::Variable;
 use crate::admission::Hook;
 use crate::wire::name::Name;
-use crate::{Error, ErrorKind, QpKind, SharedKey, Transport};
+use crate::{ConnectOptions, Error, ErrorKind, QpKind, SharedKey, Transport};
 
 /// How [`Worker::wait`](crate::Worker::wait) waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -112,6 +112,10 @@ impl Settings {
     const SHORTEST_WAIT: Duration = Duration::from_millis(1);
     /// As good as for ever, yet safe to add to any instant.
     pub const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+    pub fn qp_for(&self, options: &ConnectOptions) -> QpKind {
+        options.qp.or(self.qp).unwrap_or_default()
+    }
 
     pub fn validated(mut self, workers: usize) -> Result<Self, Error> {
         let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
