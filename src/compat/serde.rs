@@ -35,10 +35,11 @@ impl Node {
     /// with [postcard](https://docs.rs/postcard), which has no field names: a type that must change
     /// needs a new method, or a new variant at the end of an enum. It needs the feature `serde`.
     ///
-    /// A request that does not decode fails its call. For errors that callers can match on, return
-    /// a `Result` as the value. A value of a recursive type fails to decode once that takes 256 KiB
-    /// of stack, typically after hundreds or thousands of levels. Take no sequence of a type that
-    /// encodes to nothing, such as `Vec<()>`: decoding it runs for whatever length a peer claims.
+    /// A request that does not decode fails its call, but types are not sent, so one of another type
+    /// may decode to a wrong value. For errors that callers can match on, return a `Result` as the
+    /// value. A value of a recursive type fails to decode once that takes 256 KiB of stack,
+    /// typically after hundreds or thousands of levels. Take no sequence of a type that encodes to
+    /// nothing, such as `Vec<()>`: decoding it runs for whatever length a peer claims.
     ///
     /// # Errors
     ///

@@ -160,7 +160,8 @@ pub struct Open {
 }
 
 impl Peer {
-    /// Opens a stream to a method that the peer [serves](crate::Node::serve_stream).
+    /// Opens a stream to a method that the peer [serves](crate::Node::serve_stream). It does not
+    /// wait for the peer to accept, so a refusal, as of an unknown method, is an error of the stream.
     ///
     /// # Errors
     ///
