@@ -37,7 +37,8 @@ pub fn sixty_four_flooders_are_promised_only_posted_buffers_and_none_starves(fab
         clients.iter().cycle().take(FLOODERS).map(|&c| world.dial(c, address)).collect();
     ends.iter().for_each(|&end| world.until_connected(end));
 
-    let (message, enough) = (pattern(0, 2000), fabric.scaled(1000, 12));
+    // Enough to outlast slow start, in which one UD timeout puts a flow hundreds behind.
+    let (message, enough) = (pattern(0, 2000), fabric.scaled(1000, 150));
     let mut counts = std::collections::BTreeMap::new();
     world.until("every flooder gets through", |world| {
         ends.iter().for_each(|&end| while world.try_send(end, &message).is_ok() {});
