@@ -252,8 +252,13 @@ pub fn block_on<F: Future>(future: F) -> Option<F::Output> {
         if let Poll::Ready(output) = bell.poll(&mut future) {
             return Some(output);
         }
-        while !bell.has_rung() {
-            std::thread::park_timeout(end.checked_duration_since(Instant::now())?);
+        // Also a future that always wakes itself must meet the deadline.
+        loop {
+            let left = end.checked_duration_since(Instant::now())?;
+            if bell.has_rung() {
+                break;
+            }
+            std::thread::park_timeout(left);
         }
     }
 }
