@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, TryRecvError};
 use std::thread;
 use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketType, bind, getsockname, listen, socket};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, getsockname, listen, socket_with};
 use serde_json::Value;
 use verbline::{Event, Node, SharedKey, Transport, Worker};
 
@@ -249,7 +249,8 @@ fn what_is_not_a_node_of_our_version_fails_the_handshake() {
 
 #[test]
 fn a_port_that_refuses_stays_silent_or_drops_is_told_apart() {
-    let port = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    let port =
+        socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
     bind(&port, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
     let address = SocketAddr::try_from(getsockname(&port).unwrap()).unwrap();
     examine(&address.to_string()).ends_in("fault connect no-listener");

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use rustix::net::{AddressFamily, SocketType, bind, getsockname, socket};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, getsockname, socket_with};
 
 use crate::harness::{Outcome, bench, command, run, verbline};
 
@@ -111,7 +111,8 @@ fn a_missing_device_is_named_with_the_remedy() {
 #[test]
 fn a_refused_connection_is_named_with_the_remedy() {
     // Bound but not listening, so that the port stays ours and refuses.
-    let port = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    let port =
+        socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
     bind(&port, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
     let address = SocketAddrV4::try_from(getsockname(&port).unwrap()).unwrap();
     for arguments in ["bench latency --connect ADDR", "call ADDR echo hi", "sub ADDR news"] {

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use rustix::net::{AddressFamily, SocketType};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use verbline::{ErrorKind, Node, Peer, SharedKey, Worker};
 
@@ -56,7 +56,8 @@ fn one_peer_cannot_take_all_of_a_workers_connections() {
 
 /// A stranger on another loopback address, who starts a greeting and never ends it.
 fn loiterer(address: SocketAddr) -> TcpStream {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    let socket =
+        socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
     rustix::net::bind(&socket, &SocketAddr::from(([127, 0, 0, 2], 0))).unwrap();
     rustix::net::connect(&socket, &address).unwrap();
     let mut stream = TcpStream::from(socket);

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketType};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use verbline::{Builder, ErrorKind, Event, Worker};
 
 use crate::{next_outcome, worker};
@@ -12,7 +12,8 @@ use crate::{next_outcome, worker};
 #[test]
 fn a_refused_connection_names_the_address_and_counts_what_was_not_sent() {
     // Bound, so that nobody else can take the port, but not listening.
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    let socket =
+        socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
     rustix::net::bind(&socket, &"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap()).unwrap();
     let address = TcpListener::from(socket.try_clone().unwrap()).local_addr().unwrap();
     let mut client = worker();

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{AddressFamily, SocketType};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::*;
 use crate::device::{Mtu, RnrTimer, Span};
@@ -201,7 +201,8 @@ fn a_peer_that_dials_again_loses_its_first_stream() {
 fn a_port_that_turns_the_dial_down_fails_the_sends() {
     let mut host = Host::new();
     // Bound, so that nobody else can take the port, but not listening.
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    let socket =
+        socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
     rustix::net::bind(&socket, &SocketAddr::new(HOST.ip(), 0)).unwrap();
     let socket = TcpListener::from(socket);
     let port = socket.local_addr().unwrap().port();
