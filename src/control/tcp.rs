@@ -15,6 +15,8 @@ use crate::{Error, ErrorKind};
 
 /// Name lookup blocks, so each one has a thread while it lasts.
 const MAX_LOOKUPS: usize = 64;
+/// With mio's 128, most of a cluster that dials at once would wait a second to try again.
+const LISTEN_BACKLOG: i32 = 4096;
 
 type Lookup = io::Result<Vec<SocketAddr>>;
 
@@ -150,6 +152,7 @@ fn ends_of(stream: &TcpStream) -> io::Result<Ends> {
 impl Network for TcpNetwork {
     fn listen(&mut self, id: SocketId, address: SocketAddr) -> io::Result<SocketAddr> {
         let mut listener = TcpListener::bind(address)?;
+        rustix::net::listen(&listener, LISTEN_BACKLOG)?;
         self.registry.register(&mut listener, Token(id.0), Interest::READABLE)?;
         let bound = listener.local_addr()?;
         self.sockets.insert(id, Socket::Listener(listener));
@@ -223,5 +226,23 @@ impl Network for TcpNetwork {
             self.finish_lookup(id, lookup);
         }
         std::mem::take(&mut self.ready)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_burst_of_diallers_is_queued_while_the_control_thread_is_busy() {
+        let (poll, wake) = (mio::Poll::new().unwrap(), Arc::new(Signal::new().unwrap()));
+        let mut network = TcpNetwork::new(poll.registry().try_clone().unwrap(), wake);
+        let address = network.listen(SocketId(1), ([127, 0, 0, 1], 0).into()).unwrap();
+        let kernel_limit = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
+        for _ in 0..kernel_limit.trim().parse::<usize>().unwrap().min(300) {
+            std::net::TcpStream::connect_timeout(&address, Duration::from_secs(60)).unwrap();
+        }
     }
 }
