@@ -4,6 +4,7 @@ use super::Control;
 use super::mail::{Mail, PortIndex, Serial};
 use super::network::SocketId;
 use super::queues::{Lease, Place};
+use crate::inspect::Peer;
 use crate::proto::patience::Patience;
 use crate::wire::control::ListenerKey;
 use crate::wire::control::{
@@ -37,6 +38,8 @@ pub(super) struct Connection {
     pub kind: QpKind,
     pub worker: WorkerIndex,
     pub session: SocketId,
+    /// Who the peer was, once the session has ended: its QP's last events come after that.
+    pub departed: Option<Box<Peer>>,
     /// Set once the peer knows of it.
     pub number: Option<ConnectionNumber>,
     /// On the connecting side, once the session is established.
@@ -148,6 +151,7 @@ impl Control {
             kind,
             worker,
             session,
+            departed: None,
             number: None,
             listener: None,
             peer_name: None,
@@ -220,8 +224,16 @@ impl Control {
         }
     }
 
-    pub(super) fn fail_connections_of(&mut self, session: SocketId, error: &Error) {
+    pub(super) fn fail_connections_of(
+        &mut self,
+        session: SocketId,
+        peer: Option<Peer>,
+        error: &Error,
+    ) {
         for serial in self.select(|each| each.session == session) {
+            if let Some(connection) = self.connections.get_mut(&serial) {
+                connection.departed = peer.clone().map(Box::new);
+            }
             self.fail_connection(serial, error);
         }
     }

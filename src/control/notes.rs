@@ -130,10 +130,11 @@ impl Control {
             let shared = self.shared_qps.iter().find(|(_, shared)| shared.serial == qp);
             shared.map_or((None, None), |(by, shared)| (Some(shared.qp.number()), by.xrc_session))
         };
+        let departed = || owner?.1.departed.as_deref().cloned();
         Event {
             lqpn: lqpn.map(|number| number.get()),
             connection: owner.map(|(id, _)| id.0),
-            peer: session.and_then(|session| self.peer_of(session)),
+            peer: session.and_then(|session| self.peer_of(session)).or_else(departed),
             ..event
         }
     }

@@ -123,7 +123,8 @@ impl Control {
             id: serial.0,
             worker: connection.worker.0.into(),
             dialled,
-            peer: info.map(Peer::of).or_else(|| self.peer_of(session)),
+            peer: (info.map(Peer::of).or_else(|| self.peer_of(session)))
+                .or_else(|| connection.departed.as_deref().cloned()),
             peer_worker: info.map(|info| info.peer_worker),
             transport: has_port.then(|| self.ports.get(port).transport.to_string()),
             device: has_port.then(|| self.device_name(port)),

@@ -181,6 +181,20 @@ fn watch_tells_of_each_connection_at_once_and_ends_well() {
 }
 
 #[test]
+fn watch_names_a_killed_peer_in_the_events_that_follow_its_death() {
+    let (publisher, address) = listen(&mut verbline("pub news --wait-for 2"));
+    let watcher = watch(verbline(&format!("watch --pid {} -j --count 3", publisher.id())));
+    let mut subscribe = verbline(&format!("sub {address} news --transport shm"));
+    let subscriber = Process::start(subscribe.env("VERBLINE_NAME", "doomed"));
+    let open = || res(&format!("conn pid {} state open", publisher.id())).pop();
+    eventually("it has connected", open);
+    drop(subscriber);
+    let events = watcher.finish().rows();
+    assert!(events.iter().any(|it| it["event"] == "QP_LAST_WQE_REACHED"), "{events:?}");
+    assert!(events.iter().all(|it| it["peer-name"] == "doomed"), "{events:?}");
+}
+
+#[test]
 #[ignore = "needs root"]
 fn another_user_is_not_taken_for_nobody_in_a_user_namespace() {
     let mut unmapped = Command::new("unshare");

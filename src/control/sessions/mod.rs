@@ -296,7 +296,7 @@ impl Control {
     pub(super) fn end_session(&mut self, id: SocketId, error: &Error) {
         let established = self.peer_of(id);
         let Some(mut session) = self.sessions.remove(&id) else { return };
-        let peer = established.or_else(|| session.stranger());
+        let peer = established.clone().or_else(|| session.stranger());
         match (session.channel.side(), error.kind()) {
             // No connection exists that could report it.
             (Side::Listener, ErrorKind::Refused | ErrorKind::Unauthenticated) => {
@@ -316,7 +316,7 @@ impl Control {
         self.undecided.remove(&id);
         self.routes.retain(|_, route| route.session != id);
         self.by_node.retain(|_, session| *session != id);
-        self.fail_connections_of(id, error);
+        self.fail_connections_of(id, established, error);
         self.retire_xrc_senders_of(id);
         let claimed = session.claimed_node();
         for (port, qp) in session.xrc_receivers.into_values() {
