@@ -11,18 +11,24 @@ use crate::world::{PATIENCE, World};
 const LEN: usize = 32 << 10;
 /// What fills an inbox, and the most that windows and backlogs add.
 const FILLING: std::ops::Range<u64> = 128..200;
+/// What a handle holds when it refuses more. The rest of the way holds more or less, by timing.
+const BACKLOG: u64 = 8;
 
 /// Sends until a round trip makes no more room. Returns how many.
 fn fill_inbox(world: &World, peer: &Peer) -> u64 {
     let mut sent = 0;
     loop {
         let before = sent;
-        while peer.try_send(numbered(sent, LEN)).is_ok() {
-            sent += 1;
+        let refusal = loop {
+            match peer.try_send(numbered(sent, LEN)) {
+                Ok(()) => sent += 1,
+                Err(error) => break error,
+            }
             assert!(sent < FILLING.end, "nothing holds the sender up");
-        }
+        };
+        assert_eq!(refusal.kind(), Kind::Full, "after {sent}: {refusal}");
         (0..20).for_each(|_| world.prove(peer));
-        if sent == before && sent > FILLING.start + 16 {
+        if sent == before && sent >= FILLING.start + BACKLOG {
             return sent;
         }
     }
