@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
+use verbline_transport::Origin;
 
 use super::operation::wake;
 
@@ -16,6 +17,7 @@ pub(super) struct Gate {
     /// Nobody is admitted while the holders weigh this much.
     most_weight: usize,
     state: Mutex<State>,
+    origin: Origin,
 }
 
 #[derive(Debug, Default)]
@@ -38,7 +40,12 @@ pub(super) struct Permit {
 
 impl Gate {
     pub fn new(most_holders: usize, most_weight: usize) -> Arc<Self> {
-        Arc::new(Self { most_holders, most_weight, state: Mutex::default() })
+        Arc::new(Self {
+            most_holders,
+            most_weight,
+            state: Mutex::default(),
+            origin: Origin::here(),
+        })
     }
 
     pub fn join(self: &Arc<Self>) -> Permit {
@@ -88,6 +95,9 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        if self.gate.origin.is_inherited() {
+            return;
+        }
         let mut state = self.gate.state.lock();
         if let Some(waker) = self.turn.and_then(|turn| state.line.remove(&turn)) {
             drop(state);

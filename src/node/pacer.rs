@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
+use verbline_transport::Origin;
 
 use crate::{Error, ErrorKind, Event, Worker};
 
@@ -25,8 +26,9 @@ enum Pace {
 /// Decides when a worker's task is next polled.
 #[derive(Debug)]
 pub(crate) struct Pacer {
-    /// A copy of the worker's, so that either may be dropped first.
-    descriptor: AsyncFd<OwnedFd>,
+    /// A copy of the worker's, so that either may be dropped first. Only a drop takes it.
+    descriptor: Option<AsyncFd<OwnedFd>>,
+    origin: Origin,
     pace: Pace,
     timers_due: Instant,
 }
@@ -47,7 +49,8 @@ impl Pacer {
             Some(_) => failed(error),
             None => runtime_gone(),
         })?;
-        Ok(Self { descriptor, pace: Pace::Working, timers_due: Instant::now() })
+        let (descriptor, origin) = (Some(descriptor), Origin::here());
+        Ok(Self { descriptor, origin, pace: Pace::Working, timers_due: Instant::now() })
     }
 
     /// Polls the worker. It is ready if anything happened, or if the caller was `busy` itself.
@@ -96,7 +99,9 @@ impl Pacer {
     }
 
     fn sleep(&self, context: &mut Context<'_>, worker: &Worker) -> Poll<Result<(), Error>> {
-        while let Poll::Ready(readiness) = self.descriptor.poll_read_ready(context) {
+        while let Some(descriptor) = &self.descriptor
+            && let Poll::Ready(readiness) = descriptor.poll_read_ready(context)
+        {
             readiness.map_err(|_| runtime_gone())?.clear_ready();
         }
         // The runtime hears only of edges, and the last one has just been forgotten.
@@ -104,6 +109,15 @@ impl Pacer {
             yield_to_others(context);
         }
         Poll::Pending
+    }
+}
+
+impl Drop for Pacer {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // The runtime's epoll set is the parent's too, which would never be woken again.
+            std::mem::forget(self.descriptor.take());
+        }
     }
 }
 

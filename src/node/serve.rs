@@ -156,6 +156,9 @@ struct Verdict(Stream, Option<String>);
 
 impl Drop for Verdict {
     fn drop(&mut self) {
+        if self.0.peer().node.is_inherited() {
+            return;
+        }
         match self.1.take() {
             Some(reason) => self.0.pipe().say(Farewell::Reject(reason)),
             None => self.0.pipe().conclude(),

@@ -91,7 +91,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.life.update(|life| life.running[self.1] -= 1);
+        if !self.0.is_inherited() {
+            self.0.life.update(|life| life.running[self.1] -= 1);
+        }
     }
 }
 

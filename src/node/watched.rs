@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use verbline_transport::Origin;
 
 use super::operation::wake;
 
@@ -34,11 +35,14 @@ pub(super) struct Turn(Option<u64>);
 struct Waiter<'a, T> {
     watched: &'a Watched<T>,
     turn: Turn,
+    origin: Origin,
 }
 
 impl<T> Drop for Waiter<'_, T> {
     fn drop(&mut self) {
-        self.watched.leave(&mut self.turn);
+        if !self.origin.is_inherited() {
+            self.watched.leave(&mut self.turn);
+        }
     }
 }
 
@@ -69,7 +73,7 @@ impl<T> Watched<T> {
         &self,
         mut attempt: impl FnMut(&mut T) -> Option<R>,
     ) -> impl Future<Output = R> {
-        let mut waiter = Waiter { watched: self, turn: Turn::default() };
+        let mut waiter = Waiter { watched: self, turn: Turn::default(), origin: Origin::here() };
         poll_fn(move |context| {
             let waiter = &mut waiter;
             waiter.watched.poll(&mut waiter.turn, context, &mut attempt)

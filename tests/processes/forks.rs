@@ -3,37 +3,43 @@
 #[path = "../../transport/tests/support/fork.rs"]
 mod fork;
 
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures_lite::future::block_on;
+use futures_lite::future::{block_on, poll_once};
 use rustix::process::{Pid, Signal, WaitOptions, test_kill_process, waitpid};
 use verbline::{
-    Access, Batch, Bytes, ErrorKind, Event, Lag, Node, NodeEvent, Peer, Update, Worker, inspect,
+    Access, Batch, Bytes, ErrorKind, Event, Lag, Node, NodeEvent, Peer, QpKind, TokioWorker,
+    Update, Worker, inspect,
 };
 
 use self::fork::in_a_fork;
 use crate::probes::Held;
 use crate::process::{Line, Process};
 use crate::traffic::{self, TOPIC, Traffic};
-use crate::world::{World, own_address};
+use crate::world::{Device, World, own_address};
 use crate::{on_every_path, peer, side_by_side};
 
-/// Runs `test` while another thread keeps the connection busy.
-fn during_traffic<T>(node: &Node, peer: &Peer, test: impl FnOnce() -> T) -> T {
+/// Runs `test` while another thread repeats `step`.
+fn while_repeating<T>(mut step: impl FnMut() + Send, test: impl FnOnce() -> T) -> T {
     let over = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let traffic = block_on(Traffic::open(node, peer)).unwrap();
             while !over.load(Ordering::Relaxed) {
-                block_on(traffic.step_each()).unwrap();
+                step();
             }
         });
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(test));
         over.store(true, Ordering::Relaxed);
         outcome.unwrap()
     })
+}
+
+fn during_traffic<T>(node: &Node, peer: &Peer, test: impl FnOnce() -> T) -> T {
+    let traffic = block_on(Traffic::open(node, peer)).unwrap();
+    while_repeating(move || block_on(traffic.step_each()).unwrap(), test)
 }
 
 /// Returns the parent's copy.
@@ -106,6 +112,53 @@ pub fn forker(world: &World, _: &mut Line) {
 #[test]
 fn a_forked_child_that_drops_every_kind_of_handle_disturbs_nothing() {
     on_every_path(|world| Process::start(world, forker).succeeds());
+}
+
+/// Forks while another thread does little but hold the lock that dropping `handle` takes.
+fn dropped_in_forks_during<T>(world: &World, handle: T, step: impl FnMut() + Send) {
+    let again = |handle, _| dropped_in_a_fork(world, handle);
+    while_repeating(step, || (0..crate::scaled(30)).fold(handle, again));
+}
+
+pub fn contended_forker(world: &World, _: &mut Line) {
+    let node = world.server(world.builder());
+    let (own, page) = (node.peer(node.local_addr().unwrap()), node.region(4096).unwrap());
+    let lease = || drop(page.read(2..).unwrap());
+    dropped_in_forks_during(world, (page.read(..1).unwrap(), page.write(1..2).unwrap()), lease);
+
+    let grant = world.wait(own.grant(&page, .., Access::Read)).unwrap();
+    let regrant = || drop(block_on(own.grant(&page, .., Access::Read)).unwrap());
+    dropped_in_forks_during(world, grant, regrant);
+
+    let mut waiting = Box::pin(node.notice());
+    assert!(block_on(poll_once(&mut waiting)).is_none());
+    let wait = || assert!(block_on(poll_once(node.notice())).is_none());
+    dropped_in_forks_during(world, waiting, wait);
+}
+
+#[test]
+fn a_forked_child_waits_for_no_lock_that_a_thread_of_its_parent_held() {
+    Process::start(&World::new(Device::Shm, QpKind::Rc), contended_forker).succeeds();
+}
+
+pub fn forker_with_a_runtime(world: &World, _: &mut Line) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let watched = |epoll: &PathBuf| {
+        std::fs::read_to_string(epoll).unwrap_or_default().matches("tfd:").count()
+    };
+    let mut files = std::fs::read_dir("/proc/self/fdinfo").unwrap().map(|it| it.unwrap().path());
+    let epoll = files.find(|file| watched(file) > 0).expect("the runtime has an epoll set");
+    let before = watched(&epoll);
+    let worker = TokioWorker::new(world.worker(&[]), runtime.handle()).unwrap();
+    let worker = dropped_in_a_fork(world, worker);
+    assert_eq!(watched(&epoll), before + 1);
+    drop(worker);
+    assert_eq!(watched(&epoll), before);
+}
+
+#[test]
+fn a_forked_child_leaves_a_worker_registered_with_its_parents_runtime() {
+    Process::start(&World::new(Device::Shm, QpKind::Rc), forker_with_a_runtime).succeeds();
 }
 
 /// The child lasts until the test closes the line.

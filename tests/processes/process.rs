@@ -29,6 +29,8 @@ fn play(order: &str) -> ! {
     let roles = roles!(
         crossing::one_of_eight
         forks::forker
+        forks::contended_forker
+        forks::forker_with_a_runtime
         forks::parent_of_a_lasting_child
         kills::survivor
         peer::obedient

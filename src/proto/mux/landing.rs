@@ -105,7 +105,7 @@ struct Filling(Arc<Loan>);
 
 impl Drop for Filling {
     fn drop(&mut self) {
-        if let Some(shelf) = self.0.shelf.upgrade() {
+        if let Some(shelf) = self.0.shelf() {
             shelf.lock().filling -= self.0.block.len();
         }
     }
@@ -117,9 +117,16 @@ struct Loan {
     shelf: Weak<Mutex<Shelf>>,
 }
 
+impl Loan {
+    /// A forked child has none, since it may be locked for ever.
+    fn shelf(&self) -> Option<Arc<Mutex<Shelf>>> {
+        if self.block.is_inherited() { None } else { self.shelf.upgrade() }
+    }
+}
+
 impl Drop for Loan {
     fn drop(&mut self) {
-        let Some(shelf) = self.shelf.upgrade() else { return };
+        let Some(shelf) = self.shelf() else { return };
         let mut shelf = shelf.lock();
         if shelf.open && shelf.spares.len() < MOST_SPARES {
             shelf.spares.push_back(Spare { block: self.block.clone(), stale: false });

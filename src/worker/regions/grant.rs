@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use verbline_transport::Origin;
 use verbline_transport::block::WriteLease;
 use verbline_transport::device::Remote;
 use verbline_transport::queue::{Exposure, Supplier};
@@ -73,29 +74,32 @@ impl Memory {
 }
 
 /// One of a grant's two holds on its memory. Dropping either revokes it.
-pub(super) struct Hold(Arc<Mutex<Option<Memory>>>);
+pub(super) struct Hold {
+    memory: Arc<Mutex<Option<Memory>>>,
+    origin: Origin,
+}
 
 impl Hold {
     pub fn pair(memory: Memory) -> (Self, Self) {
-        let shared = Arc::new(Mutex::new(Some(memory)));
-        (Self(Arc::clone(&shared)), Self(shared))
+        let (memory, origin) = (Arc::new(Mutex::new(Some(memory))), Origin::here());
+        (Self { memory: Arc::clone(&memory), origin }, Self { memory, origin })
     }
 
     /// The memory goes under the lock, so that a second revoker returns no sooner than the first.
     fn revoke(&self) -> Result<(), Error> {
-        let mut memory = self.0.lock();
+        let mut memory = self.memory.lock();
         let released = memory.take().map_or(Ok(()), Memory::release);
         *memory = released.clone().err().map(Memory::Withheld);
         released
     }
 
     pub fn is_live(&self) -> bool {
-        !matches!(*self.0.lock(), None | Some(Memory::Withheld(_)))
+        !matches!(*self.memory.lock(), None | Some(Memory::Withheld(_)))
     }
 
     /// Does nothing once revoked.
     pub fn put(&self, offset: u64, bytes: &[u8]) -> Result<(), Violation> {
-        let mut memory = self.0.lock();
+        let mut memory = self.memory.lock();
         let target = match &mut *memory {
             None => return Ok(()),
             Some(Memory::Writable(lease)) => {
@@ -109,7 +113,7 @@ impl Hold {
 
     /// `None` if it is revoked or does not allow that.
     pub fn get<T>(&self, offset: u64, len: usize, take: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        match &*self.0.lock() {
+        match &*self.memory.lock() {
             Some(Memory::Readable(bytes)) => bytes.get(span(offset, len)?).map(take),
             _ => None,
         }
@@ -123,6 +127,10 @@ fn span(offset: u64, len: usize) -> Option<Range<usize>> {
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // Dropping the memory would deregister it.
+            return std::mem::forget(Arc::clone(&self.memory));
+        }
         // The other hold finds a failure there.
         let _ = self.revoke();
     }
@@ -167,6 +175,9 @@ impl Grant {
 
 impl Drop for Grant {
     fn drop(&mut self) {
+        if self.hold.origin.is_inherited() {
+            return;
+        }
         let _ = self.hold.revoke();
         if let Some(worker) = self.worker.upgrade() {
             worker.post(Mail::Revoked { token: self.connection, grant: self.descriptor.grant() });

@@ -97,7 +97,7 @@ impl SharedFile {
 
     /// `None` in a forked child, which does not have the mapping.
     fn preface(&self) -> Option<&Preface> {
-        Preface::of(&self.mapping).filter(|_| !self.mapping.is_inherited())
+        if self.mapping.is_inherited() { None } else { Preface::of(&self.mapping) }
     }
 
     /// `None` if every place is taken.

@@ -87,7 +87,9 @@ impl AsRef<[u8]> for ReadLease {
 
 impl Drop for ReadLease {
     fn drop(&mut self) {
-        self.block.0.leased.lock().remove_reader(&self.range);
+        if !self.block.is_inherited() {
+            self.block.0.leased.lock().remove_reader(&self.range);
+        }
     }
 }
 
@@ -180,6 +182,8 @@ impl AsMut<[u8]> for WriteLease {
 
 impl Drop for WriteLease {
     fn drop(&mut self) {
-        self.block.0.leased.lock().remove_writer(&self.range);
+        if !self.block.is_inherited() {
+            self.block.0.leased.lock().remove_writer(&self.range);
+        }
     }
 }

@@ -16,6 +16,7 @@ pub use self::file::SharedFile;
 pub(crate) use self::file::{Preface, Stamp, StampValue};
 pub use self::lease::{LeaseError, ReadLease, WriteLease};
 use self::ranges::Ranges;
+use crate::Origin;
 use crate::device::{DeviceError, Result};
 use crate::mapping::Mapping;
 use crate::queue::Pinned;
@@ -54,8 +55,8 @@ impl Blocks {
     }
 
     fn enrol(&self, backing: Backing, len: usize) -> Block {
-        let (leased, pins) = Default::default();
-        let block = Block(Arc::new(Inner { pins, backing, len, leased, registry: self.clone() }));
+        let ((leased, pins), registry, origin) = (Default::default(), self.clone(), Origin::here());
+        let block = Block(Arc::new(Inner { pins, backing, len, leased, registry, origin }));
         let start = block.start().addr().get();
         let entry = Entry { end: start + len, block: Arc::downgrade(&block.0) };
         self.by_start.write().insert(start, entry);
@@ -83,6 +84,7 @@ struct Inner {
     len: usize,
     leased: Mutex<Ranges>,
     registry: Blocks,
+    origin: Origin,
 }
 
 enum Backing {
@@ -113,6 +115,11 @@ impl Block {
     /// Whether peers on this host may map it.
     pub fn is_shareable(&self) -> bool {
         self.file().is_some()
+    }
+
+    /// Whether this process is a forked child of the one that made it.
+    pub fn is_inherited(&self) -> bool {
+        self.0.origin.is_inherited()
     }
 
     /// Leases a range for reading, unless part of it is leased for writing.
@@ -151,6 +158,10 @@ impl fmt::Debug for Block {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // Deregistering takes locks too.
+            return std::mem::forget(std::mem::take(self.pins.get_mut()));
+        }
         self.registry.by_start.write().remove(&self.backing.start().addr().get());
     }
 }
