@@ -207,7 +207,10 @@ impl Network for TcpNetwork {
     fn close(&mut self, id: SocketId) {
         // Closing alone would not do it while a forked child holds a copy of the descriptor.
         let _ = match self.sockets.remove(&id) {
-            Some(Socket::Listener(mut listener)) => self.registry.deregister(&mut listener),
+            Some(Socket::Listener(mut listener)) => {
+                let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Read);
+                self.registry.deregister(&mut listener)
+            }
             Some(Socket::Connected(mut stream) | Socket::Dialling(mut stream, _)) => {
                 let _ = stream.shutdown(std::net::Shutdown::Write);
                 self.registry.deregister(&mut stream)
@@ -235,14 +238,28 @@ mod tests {
 
     use super::*;
 
+    fn network() -> TcpNetwork {
+        let (poll, wake) = (mio::Poll::new().unwrap(), Arc::new(Signal::new().unwrap()));
+        TcpNetwork::new(poll.registry().try_clone().unwrap(), wake)
+    }
+
     #[test]
     fn a_burst_of_diallers_is_queued_while_the_control_thread_is_busy() {
-        let (poll, wake) = (mio::Poll::new().unwrap(), Arc::new(Signal::new().unwrap()));
-        let mut network = TcpNetwork::new(poll.registry().try_clone().unwrap(), wake);
+        let mut network = network();
         let address = network.listen(SocketId(1), ([127, 0, 0, 1], 0).into()).unwrap();
         let kernel_limit = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
         for _ in 0..kernel_limit.trim().parse::<usize>().unwrap().min(300) {
             std::net::TcpStream::connect_timeout(&address, Duration::from_secs(60)).unwrap();
         }
+    }
+
+    #[test]
+    fn an_address_is_free_at_once_although_a_child_has_a_copy_of_its_listener() {
+        let mut network = network();
+        let address = network.listen(SocketId(1), ([127, 0, 0, 2], 0).into()).unwrap();
+        let Socket::Listener(listener) = &network.sockets[&SocketId(1)] else { unreachable!() };
+        let _copy = rustix::io::fcntl_dupfd_cloexec(listener, 0).unwrap();
+        network.close(SocketId(1));
+        assert_eq!(network.listen(SocketId(2), address).unwrap(), address);
     }
 }
