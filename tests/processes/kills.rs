@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_lite::future::zip;
 use rustix::process::{Signal, kill_process};
-use verbline::{ConnectOptions, Error, ErrorKind, Node, NodeEvent, QpKind};
+use verbline::{ConnectOptions, Error, ErrorKind, Node, NodeEvent, Outcome, QpKind};
 
 use crate::census::{Census, live_heap, status_kib};
 use crate::probes::all;
@@ -59,6 +59,11 @@ impl Survivor {
                 ErrorKind::PeerLost | ErrorKind::Unreachable => true,
                 // Its shared memory can vanish before the end of its session shows.
                 ErrorKind::Unavailable => world.device == Device::Shm && peer.info().is_none(),
+                // So can the failure of the QP that it shares with the victim's own connection.
+                ErrorKind::Transport => {
+                    (world.qp, error.outcome()) == (QpKind::Xrc, Outcome::NotSent)
+                        && peer.info().is_none()
+                }
                 _ => false,
             };
             assert!(is_expected, "{what} on {:?}: {error:?}", peer.info());
