@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
-use verbline_transport::Origin;
 
 use crate::{Error, ErrorKind, Event, Worker};
 
@@ -28,7 +27,7 @@ enum Pace {
 pub(crate) struct Pacer {
     /// A copy of the worker's, so that either may be dropped first. Only a drop takes it.
     descriptor: Option<AsyncFd<OwnedFd>>,
-    origin: Origin,
+    process: u32,
     pace: Pace,
     timers_due: Instant,
 }
@@ -49,8 +48,8 @@ impl Pacer {
             Some(_) => failed(error),
             None => runtime_gone(),
         })?;
-        let (descriptor, origin) = (Some(descriptor), Origin::here());
-        Ok(Self { descriptor, origin, pace: Pace::Working, timers_due: Instant::now() })
+        let (descriptor, process) = (Some(descriptor), std::process::id());
+        Ok(Self { descriptor, process, pace: Pace::Working, timers_due: Instant::now() })
     }
 
     /// Polls the worker. It is ready if anything happened, or if the caller was `busy` itself.
@@ -114,7 +113,7 @@ impl Pacer {
 
 impl Drop for Pacer {
     fn drop(&mut self) {
-        if self.origin.is_inherited() {
+        if self.process != std::process::id() {
             // The runtime's epoll set is the parent's too, which would never be woken again.
             std::mem::forget(self.descriptor.take());
         }

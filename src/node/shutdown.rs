@@ -103,7 +103,8 @@ impl Node {
     /// subscriptions end at once.
     ///
     /// It begins when this is called, whether or not the result is awaited, and only the first
-    /// call's timeout counts. A stuck handler delays it by half a second at most.
+    /// call's timeout counts. A stuck handler delays it by half a second at most. In a forked child
+    /// it does nothing, since the node is the parent's.
     ///
     /// [`wait`](Operation::wait) panics on the tokio runtime that runs this node, and in a simulation.
     pub fn shutdown(
@@ -111,11 +112,16 @@ impl Node {
         timeout: Duration,
     ) -> Operation<impl Future<Output = Abandoned> + Send + use<>> {
         let shared = Arc::clone(&self.0.shared);
-        if let Some(deadline) = shared.begin_shutdown(timeout) {
+        let is_inherited = shared.is_inherited();
+        if !is_inherited && let Some(deadline) = shared.begin_shutdown(timeout) {
             shared.supervise_apart(deadline);
         }
-        let over =
-            async move { shared.life.until(|life| life.over.then_some(life.abandoned)).await };
+        let over = async move {
+            if is_inherited {
+                return Abandoned::default();
+            }
+            shared.life.until(|life| life.over.then_some(life.abandoned)).await
+        };
         Operation::infallible(self.0.home, over)
     }
 }

@@ -114,6 +114,25 @@ fn a_forked_child_that_drops_every_kind_of_handle_disturbs_nothing() {
     on_every_path(|world| Process::start(world, forker).succeeds());
 }
 
+/// As a program's own guard type might.
+struct ShutsDown(Node);
+
+impl Drop for ShutsDown {
+    fn drop(&mut self) {
+        self.0.shutdown(Duration::ZERO).wait();
+    }
+}
+
+pub fn forker_with_a_guard(world: &World, _: &mut Line) {
+    let guard = dropped_in_a_fork(world, ShutsDown(world.server(world.builder())));
+    world.prove(&world.client(world.builder(), &guard.0));
+}
+
+#[test]
+fn a_shutdown_in_a_forked_child_returns_and_leaves_its_parent_listening() {
+    Process::start(&World::new(Device::Shm, QpKind::Rc), forker_with_a_guard).succeeds();
+}
+
 /// Forks while another thread does little but hold the lock that dropping `handle` takes.
 fn dropped_in_forks_during<T>(world: &World, handle: T, step: impl FnMut() + Send) {
     let again = |handle, _| dropped_in_a_fork(world, handle);

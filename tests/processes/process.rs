@@ -30,6 +30,7 @@ fn play(order: &str) -> ! {
         crossing::one_of_eight
         forks::forker
         forks::contended_forker
+        forks::forker_with_a_guard
         forks::forker_with_a_runtime
         forks::parent_of_a_lasting_child
         kills::survivor
