@@ -9,6 +9,8 @@ use crate::probe::{Figure, Probe, Tool};
 const MIB: usize = 1 << 20;
 /// What a connection may cost among 10,000, over its cost among 1,000, for growth to count as linear.
 const LINEAR: f64 = 1.25;
+/// Slow enough for a listener to fall asleep between two messages.
+const SLEEPY_PACE: &str = "--rate 5000";
 
 pub struct Row {
     pub name: String,
@@ -105,6 +107,7 @@ fn shared_memory() -> Vec<Row> {
     };
     let unpacked = shm("rate --no-packing", 32, 2_000_000, Rate);
     let calls = shm("rpc --window 64", 32, 2_000_000, Rate);
+    let paced = shm(&format!("latency --poll event {SLEEPY_PACE}"), 32, 2000, Median);
     let libfabric = Probe::new(Tool::Libfabric, "-p shm -e rdm".into(), 32, 300_000, Mean);
     vec![
         Row::new("shm-latency", "shm, 32 B, p50", shm_latency(""))
@@ -133,8 +136,12 @@ fn shared_memory() -> Vec<Row> {
         Row::new("pubsub", "pub/sub, 32 B, p50", shm("pubsub", 32, 500_000, Median))
             .against("iceoryx2", peers("iceoryx2", 300_000))
             .at_most(0.5),
-        Row::new("event", "sleeping, 32 B, p50", shm("latency --poll event", 32, 15_000, Median))
+        Row::new("event", "event mode, 32 B, p50", shm("latency --poll event", 32, 15_000, Median))
             .against("a bare eventfd", peers("eventfd", 15_000))
+            .at_most(1.5),
+        // Back to back, a quick reply can come before either side has fallen asleep.
+        Row::new("event-paced", "waking a sleeper, 32 B, p50", paced)
+            .against("a bare eventfd", peers(&format!("eventfd {SLEEPY_PACE}"), 2000))
             .at_most(1.5),
     ]
 }

@@ -1,14 +1,17 @@
 //! Ping-pong between two pinned threads, timed as `verbline bench latency` times it.
 //!
-//! `peers cache-line|eventfd|iceoryx2 ROUND_TRIPS CORE CORE` prints half the median round trip.
+//! `peers cache-line|eventfd|iceoryx2 [--rate PER_SEC] ROUND_TRIPS CORE CORE` prints half the
+//! median round trip.
 
 mod floor;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
 
 use std::error::Error;
+use std::num::NonZeroU32;
 use std::sync::Barrier;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use core_affinity::CoreId;
 
@@ -26,13 +29,23 @@ trait End {
 struct Plan {
     round_trips: u64,
     cores: [usize; 2],
+    /// From one message's start to the next. Without it, each follows the last reply at once.
+    interval: Option<Duration>,
 }
 
 fn main() -> Result<()> {
-    let usage = "usage: peers cache-line|eventfd|iceoryx2 ROUND_TRIPS CORE CORE";
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let usage = "usage: peers cache-line|eventfd|iceoryx2 [--rate PER_SEC] ROUND_TRIPS CORE CORE";
+    let mut arguments: Vec<_> = std::env::args().skip(1).collect();
+    let mut interval = None;
+    if let [_, flag, rate, ..] = &arguments[..]
+        && flag == "--rate"
+    {
+        interval = Some(Duration::from_secs(1) / rate.parse::<NonZeroU32>()?.get());
+        arguments.drain(1..3);
+    }
     let [kind, round_trips, first, second] = &arguments[..] else { return Err(usage.into()) };
-    let plan = Plan { round_trips: round_trips.parse()?, cores: [first.parse()?, second.parse()?] };
+    let cores = [first.parse()?, second.parse()?];
+    let plan = Plan { round_trips: round_trips.parse()?, cores, interval };
     let nanos = match kind.as_str() {
         "cache-line" => floor::cache_line(plan),
         "eventfd" => floor::eventfd(plan),
@@ -57,7 +70,10 @@ impl Plan {
         };
         let mut trips = thread::scope(|scope| {
             scope.spawn(|| or_exit(start(1).and_then(|end| echo(end, total, &together))));
-            or_exit(start(0).and_then(|end| time(end, total, &together)))
+            or_exit(start(0).and_then(|end| match self.interval {
+                None => time(end, total, &together),
+                Some(interval) => time_on_schedule(end, total, interval, &together),
+            }))
         });
         let timed = &mut trips[(total - self.round_trips) as usize..];
         timed.sort_unstable();
@@ -92,4 +108,23 @@ fn time(mut end: impl End, count: u64, finished: &Barrier) -> Result<Vec<u64>> {
     finished.wait();
     readings.push(last);
     Ok(readings.windows(2).map(|pair| clock.delta_as_nanos(pair[0], pair[1])).collect())
+}
+
+/// Spins until each message is due, and counts its round trip from then.
+fn time_on_schedule(
+    mut end: impl End,
+    count: u64,
+    interval: Duration,
+    finished: &Barrier,
+) -> Result<Vec<u64>> {
+    let (mut trips, mut due) = (Vec::with_capacity(count as usize), Instant::now());
+    for number in 1..=count {
+        due += interval;
+        while Instant::now() < due {}
+        end.send(number)?;
+        end.receive(number)?;
+        trips.push(due.elapsed().as_nanos().try_into()?);
+    }
+    finished.wait();
+    Ok(trips)
 }
