@@ -39,6 +39,7 @@ macro_rules! suite {
             dropping::dropped_futures_give_back_all_that_they_took
             flow::both_sides_flood_long_requests_whose_handlers_call_back
             hosted::one_thread_runs_both_nodes_and_every_kind_of_handler
+            leaks::running_out_of_descriptors_at_each_step_leaves_nothing
             messages::a_lone_message_is_flushed_and_let_go_with_no_timer_or_further_traffic
             pubsub::the_first_message_after_subscribing_arrives_and_a_restart_shows
             shutdown::a_shutdown_finishes_what_had_begun_and_refuses_the_rest

@@ -1,7 +1,7 @@
 //! Finds the port that the options ask for, or says why there is none.
 
-use std::fs;
 use std::ptr::NonNull;
+use std::{fs, io};
 
 use super::Options;
 use super::abi::{IBV_TRANSPORT_IB, ibv_device};
@@ -9,7 +9,11 @@ use super::context::{Adapter, Context};
 use super::library::Verbs;
 use super::owned::{non_null, text};
 use super::port::Port;
+use crate::Signal;
 use crate::device::{DeviceError, Result};
+
+/// More than libibverbs has open at once while it finds and loads its providers.
+const DESCRIPTORS_TO_LIST: usize = 4;
 
 pub(super) fn open(verbs: Verbs, options: &Options) -> Result<Context> {
     let list = DeviceList::get(verbs)?;
@@ -126,12 +130,17 @@ pub(super) struct DeviceList {
 
 impl DeviceList {
     pub fn get(verbs: Verbs) -> Result<Self> {
+        let failed = |error| DeviceError::os("list RDMA devices", error);
+        // libibverbs tries to load its providers only once. If that try lacks descriptors, the
+        // process sees no device for the rest of its life.
+        let spare = (0..DESCRIPTORS_TO_LIST).map(|_| Signal::new());
+        drop(spare.collect::<io::Result<Vec<_>>>().map_err(failed)?);
         let mut len = 0;
         // SAFETY: the one argument is a place for the count.
         match non_null(|| unsafe { (verbs.ibv_get_device_list)(&mut len) }) {
             Ok(start) => Ok(Self { verbs, start, len: usize::try_from(len).unwrap_or(0) }),
             Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Err(none_is_listed()),
-            Err(error) => Err(DeviceError::os("list RDMA devices", error)),
+            Err(error) => Err(failed(error)),
         }
     }
 
