@@ -145,6 +145,12 @@ impl Error {
         Self::new(kind, error)
     }
 
+    /// A device that could not be opened.
+    pub(crate) fn unopened(error: DeviceError) -> Self {
+        let kind = if error.is_exhausted() { ErrorKind::Exhausted } else { ErrorKind::Unavailable };
+        Self::new(kind, error)
+    }
+
     /// A failed system call, while trying to do `action`.
     pub(crate) fn os(action: impl Into<String>, error: impl Into<std::io::Error>) -> Self {
         Self::device(DeviceError::os(action, error))

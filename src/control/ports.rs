@@ -42,22 +42,19 @@ impl Port {
 }
 
 /// Opens a transport's device, at the start and whenever it has been lost.
-pub(crate) type Opener = Box<dyn Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error> + Send>;
+pub(crate) type Opener =
+    Box<dyn Fn(Transport, &Settings) -> Result<Arc<dyn Device>, DeviceError> + Send>;
 
 /// Opens one transport's device on this host.
 pub(crate) fn open_device(
     transport: Transport,
     settings: &Settings,
-) -> Result<Arc<dyn Device>, Error> {
-    let opened = match transport {
+) -> Result<Arc<dyn Device>, DeviceError> {
+    match transport {
         Transport::Shm => soft::shm::open(),
         Transport::Rdma => verbs::open(&settings.verbs),
         Transport::Tcp => soft::tcp::open(settings.tcp),
-    };
-    opened.map_err(|error| match error.is_exhausted() {
-        true => Error::device(error),
-        false => Error::new(ErrorKind::Unavailable, error),
-    })
+    }
 }
 
 /// Makes one worker's queue, at the start and whenever it has failed.
@@ -105,7 +102,7 @@ impl Ports {
     ) -> Result<Arc<dyn Device>, Error> {
         let port = &mut self.open[index.0];
         if port.device.is_err() {
-            let device = (self.opener)(port.transport, settings)?;
+            let device = (self.opener)(port.transport, settings).map_err(Error::unopened)?;
             *port = Port::new(port.transport, device, Arc::clone(&port.budget));
         }
         port.device().cloned()

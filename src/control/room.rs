@@ -42,7 +42,7 @@ pub(super) fn check_for_a_link(transport: Transport) -> Result<(), Error> {
     if transport == Transport::Rdma {
         return Ok(());
     }
-    let descriptors: Result<Vec<_>, _> = (0..DESCRIPTORS).map(|_| Signal::new()).collect();
-    descriptors.map_err(|error| Error::os("open a connection's descriptors", error))?;
+    Signal::check_room_for(DESCRIPTORS)
+        .map_err(|error| Error::os("open a connection's descriptors", error))?;
     Blocks::default().private(ADDRESS_SPACE).map(drop).map_err(Error::device)
 }

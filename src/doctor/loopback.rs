@@ -26,7 +26,7 @@ fn check_transport(
     findings: &mut Vec<Finding>,
 ) -> Result<(), Error> {
     let settings = private(settings)?;
-    let device = open_device(transport, &settings)?.info().clone();
+    let device = open_device(transport, &settings).map_err(Error::unopened)?.info().clone();
     for qp in [QpKind::Rc, QpKind::Ud, QpKind::Xrc] {
         let check = Check::of("loopback", format_args!("{transport} {qp}"));
         if qp == QpKind::Xrc && !device.xrc {

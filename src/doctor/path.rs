@@ -82,10 +82,11 @@ impl Path<'_> {
         let check = Check::of("transport", transport);
         let offer = self.listener.offers.iter().find(|offer| offer.transport == transport.into());
         let remote = offer.map(|offer| &offer.port);
-        let opened = open_device(transport, self.settings).and_then(|device| {
-            let local = device.local_port(Some(self.listener.near));
-            Ok((local.map_err(Error::device)?, device))
-        });
+        let opened =
+            open_device(transport, self.settings).map_err(Error::unopened).and_then(|device| {
+                let local = device.local_port(Some(self.listener.near));
+                Ok((local.map_err(Error::device)?, device))
+            });
         // RDMA that goes unused is worth a warning only if one of the two has it.
         let in_reach = opened.is_ok() || remote.is_some_and(Result::is_ok);
         let severity = match transport {

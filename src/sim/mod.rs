@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use verbline_transport::device::EventKind;
+use verbline_transport::device::{DeviceError, EventKind};
 use verbline_transport::soft::sim::{self, Adapter, Network};
 
 pub use self::hardware::{Conditions, Counters, Fault, Quirk};
@@ -133,10 +133,11 @@ impl Simulation {
         adapter.set_gid_index(builder.settings.verbs.gid_index);
         let hardware = adapter.clone();
         let open_device = move |transport, _: &_| match transport {
-            Transport::Rdma => {
-                hardware.open().map_err(|why| Error::new(ErrorKind::Unavailable, why))
-            }
-            _ => Err(Error::new(ErrorKind::Unavailable, "a simulated host has only rdma")),
+            Transport::Rdma => hardware.open(),
+            _ => Err(DeviceError::unsupported(
+                format!("use {transport}"),
+                "a simulated host has only rdma",
+            )),
         };
         let parts = Parts::open(builder.settings, workers, surroundings.clone(), open_device)?;
         let mut control = Weak::new();

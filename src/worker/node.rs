@@ -45,7 +45,9 @@ impl Parts {
         settings: Settings,
         workers: usize,
         environment: Arc<dyn Environment>,
-        open_device: impl Fn(Transport, &Settings) -> Result<Arc<dyn Device>, Error> + Send + 'static,
+        open_device: impl Fn(Transport, &Settings) -> Result<Arc<dyn Device>, DeviceError>
+        + Send
+        + 'static,
     ) -> Result<Self, Error> {
         let settings = Arc::new(settings.validated(workers)?);
         let mut ports =
@@ -55,11 +57,19 @@ impl Parts {
         let wanted =
             |transport: &Transport| settings.transport.is_none_or(|only| only == *transport);
         for transport in Transport::ALL.into_iter().filter(wanted) {
-            let opened = (ports.opener)(transport, &settings).and_then(|device| {
-                Ok((open_queues(&*device, workers, &blocks).map_err(Error::device)?, device))
-            });
-            let insisted = settings.transport.is_some()
+            let mut needed = settings.transport.is_some()
                 || (transport == Transport::Rdma && settings.names_rdma_hardware());
+            // A transport is left out for good, so a passing shortage must not decide it.
+            let mut failed = |error: DeviceError, explain: fn(DeviceError) -> Error| {
+                needed |= error.lacks_descriptors();
+                explain(error)
+            };
+            let device = (ports.opener)(transport, &settings)
+                .map_err(|error| failed(error, Error::unopened));
+            let opened = device.and_then(|device| {
+                let queues = open_queues(&*device, workers, &blocks);
+                Ok((queues.map_err(|error| failed(error, Error::device))?, device))
+            });
             match opened {
                 Ok(((opened, budget), device)) => {
                     for (ports, queue) in queues.iter_mut().zip(opened) {
@@ -67,14 +77,16 @@ impl Parts {
                     }
                     ports.open.push(Port::new(transport, device, budget));
                 }
-                Err(error) if insisted => return Err(error),
+                Err(error) if needed => return Err(error),
                 Err(error) => ports.missing.push((transport, error)),
             }
         }
         if ports.open.is_empty() {
             let reasons = ports.missing.iter().map(|(name, why)| format!(" ({name}: {why})"));
             let message = format!("no transport is available{}", reasons.collect::<String>());
-            return Err(Error::new(ErrorKind::Unavailable, message));
+            let ran_out = ports.missing.iter().any(|(_, why)| why.kind() == ErrorKind::Exhausted);
+            let kind = if ran_out { ErrorKind::Exhausted } else { ErrorKind::Unavailable };
+            return Err(Error::new(kind, message));
         }
         let (serials, journal, missed_publications) = Default::default();
         let commons = Commons {

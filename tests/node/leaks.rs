@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use verbline::{Error, Node, Task};
+use verbline::{Error, ErrorKind, Node, Task};
 
 use crate::probes::{Held, Stuck};
 use crate::world::{PATIENCE, World, block_on, own_address};
@@ -63,6 +63,32 @@ pub fn running_out_of_descriptors_at_each_step_leaves_nothing(world: &World) {
         let taken = world.server(world.builder());
         assert!(world.builder().listen(taken.local_addr().unwrap()).start().is_err());
         assert!(world.builder().pin([100_000, 0]).start().is_err());
+    });
+}
+
+pub fn a_node_that_starts_short_of_descriptors_has_every_transport_or_is_exhausted(world: &World) {
+    let devices = |node: Node| -> Vec<_> {
+        world.wait(node.metrics()).unwrap().devices.into_iter().map(|it| it.device).collect()
+    };
+    alone(world, |_| {
+        let (usual, in_use) = (getrlimit(Resource::Nofile), census()[1] as u64);
+        let first = (0..200).find_map(|spare| {
+            // The census counted its own descriptor.
+            let limit = Rlimit { current: Some(in_use - 1 + spare), ..usual };
+            setrlimit(Resource::Nofile, limit).unwrap();
+            let started = Node::builder().workers(4).start();
+            setrlimit(Resource::Nofile, usual).unwrap();
+            started
+                .inspect_err(|error| {
+                    let blames_the_limit = error.to_string().ends_with("raise `ulimit -n`");
+                    assert!(
+                        error.kind() == ErrorKind::Exhausted && blames_the_limit,
+                        "{spare}: {error:?}"
+                    );
+                })
+                .ok()
+        });
+        assert_eq!(devices(first.unwrap()), devices(Node::builder().start().unwrap()));
     });
 }
 

@@ -40,6 +40,7 @@ macro_rules! suite {
             flow::both_sides_flood_long_requests_whose_handlers_call_back
             hosted::one_thread_runs_both_nodes_and_every_kind_of_handler
             leaks::running_out_of_descriptors_at_each_step_leaves_nothing
+            leaks::a_node_that_starts_short_of_descriptors_has_every_transport_or_is_exhausted
             messages::a_lone_message_is_flushed_and_let_go_with_no_timer_or_further_traffic
             pubsub::the_first_message_after_subscribing_arrives_and_a_restart_shows
             shutdown::a_shutdown_finishes_what_had_begun_and_refuses_the_rest
@@ -112,6 +113,7 @@ macro_rules! suite {
     (@threads $on:tt) => {
         suite!(@tests $on
             leaks::running_out_of_descriptors_at_each_step_leaves_nothing
+            leaks::a_node_that_starts_short_of_descriptors_has_every_transport_or_is_exhausted
             leaks::handles_can_be_dropped_in_every_order
             leaks::a_node_can_be_dropped_during_a_panic_or_in_its_own_handler
             leaks::a_node_can_be_dropped_before_or_after_its_runtime

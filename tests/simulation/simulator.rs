@@ -54,7 +54,7 @@ fn an_address_belongs_to_its_listener_until_that_node_ends() {
 fn shared_memory_is_unavailable() {
     let builder = Worker::builder().transport(Transport::Shm);
     let error = Simulation::new(0).start_workers(builder, 1, &[]).unwrap_err();
-    assert_eq!(error.to_string(), "a simulated host has only rdma");
+    assert_eq!(error.to_string(), "cannot use shm: a simulated host has only rdma");
 }
 
 #[test]

@@ -15,6 +15,11 @@ impl Signal {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
+    /// Fails unless `count` descriptors can be opened. Another thread may still take them next.
+    pub fn check_room_for(count: usize) -> io::Result<()> {
+        (0..count).map(|_| Self::new()).collect::<io::Result<Vec<_>>>().map(drop)
+    }
+
     /// Makes the descriptor readable.
     pub fn raise(&self) {
         // The only possible failure is a full counter, which is readable already.

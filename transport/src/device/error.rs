@@ -66,7 +66,12 @@ impl DeviceError {
 
     /// Whether a local resource ran out.
     pub fn is_exhausted(&self) -> bool {
-        matches!(self.0.errno, libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC)
+        self.lacks_descriptors() || matches!(self.0.errno, libc::ENOMEM | libc::ENOSPC)
+    }
+
+    /// Whether it was descriptors that ran out.
+    pub fn lacks_descriptors(&self) -> bool {
+        matches!(self.0.errno, libc::EMFILE | libc::ENFILE)
     }
 
     /// Whether the port is down, and may come up again.

@@ -1,7 +1,7 @@
 //! Finds the port that the options ask for, or says why there is none.
 
+use std::fs;
 use std::ptr::NonNull;
-use std::{fs, io};
 
 use super::Options;
 use super::abi::{IBV_TRANSPORT_IB, ibv_device};
@@ -12,8 +12,8 @@ use super::port::Port;
 use crate::Signal;
 use crate::device::{DeviceError, Result};
 
-/// More than libibverbs has open at once while it finds and loads its providers.
-const DESCRIPTORS_TO_LIST: usize = 4;
+/// The most that libibverbs has open at once while it finds devices and loads their providers.
+pub(super) const DESCRIPTORS_TO_LIST: usize = 4;
 
 pub(super) fn open(verbs: Verbs, options: &Options) -> Result<Context> {
     let list = DeviceList::get(verbs)?;
@@ -133,8 +133,7 @@ impl DeviceList {
         let failed = |error| DeviceError::os("list RDMA devices", error);
         // libibverbs tries to load its providers only once. If that try lacks descriptors, the
         // process sees no device for the rest of its life.
-        let spare = (0..DESCRIPTORS_TO_LIST).map(|_| Signal::new());
-        drop(spare.collect::<io::Result<Vec<_>>>().map_err(failed)?);
+        Signal::check_room_for(DESCRIPTORS_TO_LIST).map_err(failed)?;
         let mut len = 0;
         // SAFETY: the one argument is a place for the count.
         match non_null(|| unsafe { (verbs.ibv_get_device_list)(&mut len) }) {

@@ -9,6 +9,7 @@ use std::ffi::{OsStr, OsString, c_int, c_void};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::abi::*;
+use crate::Signal;
 use crate::device::{DeviceError, Result};
 
 const OVERRIDE: &str = "VERBLINE_LIBIBVERBS";
@@ -169,6 +170,10 @@ pub fn fork_status() -> Option<c_int> {
 
 fn load_error(file: &OsStr, error: &libloading::Error, remedy: &str) -> DeviceError {
     let file = file.to_string_lossy();
+    // The loader gives no errno, and a library that is installed needs no installing.
+    if let Err(shortage) = Signal::check_room_for(1) {
+        return DeviceError::os(format!("load {file}"), shortage);
+    }
     let cause = error.source().unwrap_or(error).to_string();
     let cause = cause.strip_prefix(&format!("{file}: ")).unwrap_or(&cause);
     DeviceError::new(libc::ELIBACC, format!("load {file}"), format!("{cause}; {remedy}"))

@@ -16,9 +16,11 @@ use rustix::net::SocketAddrAny;
 
 use super::abi::*;
 use super::context::Context;
+use super::discovery::DESCRIPTORS_TO_LIST;
 use super::library::Cm;
 use super::owned::{Outcome, Owned, set_nonblocking, take_event, text};
 use super::qp::Qp;
+use crate::Signal;
 use crate::device::{DeviceError, Gid, Lid, LinkLayer, LocalPort, Membership, Path, QKey};
 use crate::device::{QpAttributes, QpType, Result};
 
@@ -73,6 +75,8 @@ pub(super) fn join(qp: Arc<Qp>, group: IpAddr, local: &LocalPort) -> Result<Memb
     let action = format!("join the multicast group {group} on {}", qp.context.info.name);
     check_request(&qp, group, local, &action)?;
     let failed = |error| join_error(&action, error);
+    // librdmacm lists and opens the devices for itself, and calls any failure there ENODEV.
+    Signal::check_room_for(DESCRIPTORS_TO_LIST).map_err(failed)?;
     let cm = Cm::system()?;
     let pkey = qp.context.port.pkey_at(&qp.context.adapter, QpAttributes::PKEY_INDEX);
     let mut cause = "the port has no IP address of that family; give its network interface one";

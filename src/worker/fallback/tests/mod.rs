@@ -1,6 +1,7 @@
 //! Nodes on `auto`, with a software device standing in for an RDMA adapter that may not work.
 
 mod recovery;
+mod shortage;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -101,7 +102,9 @@ fn node(builder: Builder, transports: &[Transport], fault: Fault) -> Worker {
 fn cabled(builder: Builder, transports: &[Transport], fault: Fault, cable: &Arc<Cable>) -> Worker {
     let (transports, cable) = (transports.to_vec(), Arc::clone(cable));
     let open = move |transport, settings: &_| match transport {
-        _ if !transports.contains(&transport) => Err(Error::new(ErrorKind::Unavailable, "none")),
+        _ if !transports.contains(&transport) => {
+            Err(DeviceError::unsupported("use it", "there is none"))
+        }
         Rdma => Ok(Arc::new(Adapter(shm::open().unwrap(), fault, Arc::clone(&cable))) as _),
         _ => open_device(transport, settings),
     };
@@ -167,7 +170,7 @@ fn one_worker_talks_shm_rdma_and_tcp_to_three_peers_at_once() {
         let infos = connections.map(|connection| hub.info(connection).unwrap());
         assert_eq!(infos.map(|info| info.transport), [Shm, Rdma, Tcp]);
         assert_eq!(infos.map(skipped), [vec![], vec![Shm], vec![Shm, Rdma]]);
-        assert_eq!(infos[2].skipped[1].reason, "on the peer, none");
+        assert_eq!(infos[2].skipped[1].reason, "on the peer, cannot use it: there is none");
     }
 }
 
